@@ -1,0 +1,2 @@
+from jaxhmm import durations, emissions, engine
+from jaxhmm.models import HMM, HSMM, pad

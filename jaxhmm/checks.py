@@ -1,0 +1,79 @@
+"""Checks of arguments. Values are checked when they are concrete; under tracing a bad one gives NaN."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def is_concrete(*trees: Any) -> bool:
+    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def namespace(*arrays: Any) -> Any:
+    """NumPy if it can hold `arrays`, since it compiles nothing, and otherwise jax.numpy."""
+    return np if is_concrete(arrays) else jnp
+
+
+def numbers(name: str, value: Any) -> Any:
+    """`value` as an array of real numbers: a NumPy one, unless it is traced. Masked entries become NaN."""
+    try:
+        if isinstance(value, np.ma.MaskedArray):
+            value = value.astype(float).filled(np.nan)
+        array = namespace(value).asarray(value)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
+    if array.dtype.kind not in "biuf" and array.dtype != jnp.bfloat16:
+        raise TypeError(f"{name} must hold real numbers, got {type(value).__name__} with dtype {array.dtype}")
+    return array
+
+
+def float_type(*arrays: Any) -> np.dtype:
+    """The type to compute in: that of the floats among `arrays`, at least float32, and float64 only with x64 on."""
+    sizes = [x.dtype.itemsize for x in arrays if jnp.issubdtype(x.dtype, jnp.floating)]
+    return jax.dtypes.canonicalize_dtype(np.float64 if max(sizes, default=8) > 4 else np.float32)
+
+
+def require(name: str, value: Any, good: Any, must: str) -> None:
+    """Raise an error that shows the first entry of `value` that is not `good`, if they are concrete."""
+    if not is_concrete(value, good) or np.all(good):
+        return
+    index = tuple(int(i) for i in np.argwhere(~np.atleast_1d(good))[0])[: np.ndim(good)]
+    found = np.array2string(np.asarray(value)[index], threshold=12, precision=7)
+    raise ValueError(f"{name} must {must}, but {name}{list(index) if index else ''} is {found}")
+
+
+def shape(name: str, value: Any, *options: tuple[int | str, ...]) -> None:
+    """Raise an error unless `value` has one of these shapes, in which a string stands for any size but 0."""
+    found = np.shape(value)
+    for option in options:
+        if len(option) == len(found) and all(n > 0 if isinstance(m, str) else n == m for n, m in zip(found, option, strict=True)):
+            return
+    wanted = " or ".join(str(option).replace("'", "") for option in options)
+    raise ValueError(f"{name} must have shape {wanted}, got {found}")
+
+
+def count(name: str, value: Any, least: int = 0) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
+        raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}")
+
+
+def lengths(value: Any, batch: tuple[int, ...], longest: int) -> Any:
+    """`value` as checked lengths of a padded batch, or None."""
+    if value is None:
+        return None
+    array = numbers("lengths", value)
+    if array.shape != batch:
+        raise ValueError(f"lengths must have one entry for each sequence, shape {batch}, got {array.shape}")
+    good = (array >= 0) & (array <= longest) & (array % 1 == 0)
+    require("lengths", array, good, f"be whole numbers from 0 to the padded length, {longest}")
+    return namespace(array).where(good, array, -1).astype(np.int32)
+
+
+def in_padding(lengths: Any, longest: int, trailing: int = 0) -> Any:
+    """Which positions lie beyond `lengths`, with `trailing` more axes of size 1."""
+    if lengths is None:
+        return np.False_
+    positions = np.arange(longest, dtype=np.int32).reshape((1,) * lengths.ndim + (-1,))
+    return (positions >= lengths[..., None])[(..., *(None,) * trailing)]

@@ -1,0 +1,129 @@
+"""The sets that parameters live in: how to check a value, and how to move within the set.
+
+Moves are relative to a starting value and free of units, so that a fit does not depend on the data's
+scale or offset, and a probability that starts at zero stays there.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxhmm import checks
+from jaxhmm.engine import logspace
+
+SUM_TOLERANCE = 2e-4  # admits probabilities printed to four decimals
+
+
+@dataclasses.dataclass(frozen=True)
+class Constraint:
+    """Finite numbers."""
+
+    must = "be finite"
+
+    def holds(self, value: Any, tolerance: float = SUM_TOLERANCE) -> Any:
+        """Which entries, or rows, of a NumPy or JAX array are in the set."""
+        return abs(value) < np.inf
+
+    def move(self, value: Array, offset: Array, free: Any) -> Array:
+        """The value at `offset` from this one. Any offset is allowed; entries that are not `free` stay."""
+        return jnp.where(free, value + offset, value)
+
+    def change(self, old: Array, new: Array) -> Array:
+        """A step's size in each entry, scaled so that its square is about the likelihood gained per observation."""
+        return new - old
+
+    def independent(self, value: np.ndarray, free: np.ndarray) -> np.ndarray:
+        """Which entries to count as degrees of freedom."""
+        return free
+
+
+class Positive(Constraint):
+    must = "be positive and finite"
+
+    def holds(self, value: Any, tolerance: float = SUM_TOLERANCE) -> Any:
+        return (value > 0) & (value < np.inf)
+
+    def move(self, value: Array, offset: Array, free: Any) -> Array:
+        return jnp.where(free, value * jnp.exp(offset), value)
+
+    def change(self, old: Array, new: Array) -> Array:
+        return logspace.divide(new - old, new + old)
+
+    def independent(self, value: np.ndarray, free: np.ndarray) -> np.ndarray:
+        return free & (value > 0)
+
+
+class NonNegative(Positive):
+    must = "be finite and not negative"
+
+    def holds(self, value: Any, tolerance: float = SUM_TOLERANCE) -> Any:
+        return (value >= 0) & (value < np.inf)
+
+    def change(self, old: Array, new: Array) -> Array:
+        return 2 * (jnp.sqrt(new) - jnp.sqrt(old))
+
+
+class Probability(NonNegative):
+    must = "lie between 0 and 1"
+
+    def holds(self, value: Any, tolerance: float = SUM_TOLERANCE) -> Any:
+        return (value >= 0) & (value <= 1)
+
+    def move(self, value: Array, offset: Array, free: Any) -> Array:
+        odds = jnp.stack([logspace.log(value) + offset, logspace.log_complement(value)])
+        return jnp.where(free, logspace.shares(odds, 0)[0], value)
+
+    def independent(self, value: np.ndarray, free: np.ndarray) -> np.ndarray:
+        return free & (value > 0) & (value < 1)
+
+
+class Simplex(NonNegative):
+    must = "hold probabilities that sum to 1 along the last axis"
+
+    def holds(self, value: Any, tolerance: float = SUM_TOLERANCE) -> Any:
+        return (value >= 0).all(-1) & (abs(value.sum(-1) - 1) <= tolerance)
+
+    def move(self, value: Array, offset: Array, free: Any) -> Array:
+        return normalise(logspace.shares(jnp.where(free, logspace.log(value) + offset, -jnp.inf), -1), value, free)
+
+    def independent(self, value: np.ndarray, free: np.ndarray) -> np.ndarray:
+        free = free & (value > 0)
+        largest = np.where(free, value, 0).argmax(-1, keepdims=True)
+        return free & (np.indices(value.shape)[-1] != largest)
+
+
+class SimplexOrZero(Simplex):
+    must = "have rows of probabilities that sum to 1 or are all zero"
+
+    def holds(self, value: Any, tolerance: float = SUM_TOLERANCE) -> Any:
+        return super().holds(value, tolerance) | (value == 0).all(-1)
+
+
+def normalise(counts: Array, old: Array, free: Any = True) -> Array:
+    """The laws, along the last axis, that best fit `counts` and keep the entries of `old` that are not `free`.
+
+    A law without counts stays as it was.
+    """
+    if free is False:
+        return old
+    if free is not True:
+        counts = jnp.where(free, counts, 0)
+    total = counts.sum(-1, keepdims=True)
+    new = logspace.divide(counts, total)
+    if free is not True:
+        left = jnp.where(free, old, 0).sum(-1, keepdims=True) / jnp.where(total > 0, old.sum(-1, keepdims=True), 1)
+        new = jnp.where(free, new * left, old)
+    return jnp.where(total == 0, old, new)
+
+
+def check(name: str, value: Any, constraint: Constraint) -> None:
+    if checks.is_concrete(value):
+        value = np.asarray(value)
+        checks.require(name, value, constraint.holds(value), constraint.must)
+
+
+REAL, POSITIVE, NON_NEGATIVE = Constraint(), Positive(), NonNegative()
+PROBABILITY, SIMPLEX, SIMPLEX_OR_ZERO = Probability(), Simplex(), SimplexOrZero()

@@ -1,0 +1,35 @@
+"""Memoryless durations."""
+
+from typing import Self
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxhmm import checks
+from jaxhmm.constraints import PROBABILITY
+from jaxhmm.durations.base import Duration, log_tail, tail_rate
+from jaxhmm.parameters import parameter
+
+
+class Geometric(Duration):
+    """Unbounded durations of 1 step or more: P(d) = rate * (1 - rate)^(d - 1), with mean 1 / rate.
+
+    Attributes:
+        rate: (K,) the probability of ending at each step.
+    """
+
+    rate: Array = parameter(PROBABILITY)
+
+    def check_shapes(self) -> None:
+        checks.shape("rate", self.rate, ("K",))
+
+    @property
+    def num_states(self) -> int:
+        return len(self.rate)
+
+    def log_table(self) -> tuple[Array, Array]:
+        return jnp.stack([jnp.full_like(self.rate, -jnp.inf), jnp.zeros_like(self.rate)], -1), log_tail(self.rate)
+
+    def m_step(self, counts: Array, tail_counts: Array | None, free: Self) -> Self:
+        assert tail_counts is not None
+        return self.replace(rate=tail_rate(tail_counts, self.rate))

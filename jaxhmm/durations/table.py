@@ -1,0 +1,43 @@
+"""Durations with a free probability for each length."""
+
+from typing import Self
+
+from jax import Array
+
+from jaxhmm import checks
+from jaxhmm.constraints import PROBABILITY, SIMPLEX, normalise
+from jaxhmm.durations.base import Duration, log_tail, tail_rate
+from jaxhmm.engine import logspace
+from jaxhmm.engine.dynamics import MAX_DURATION
+from jaxhmm.parameters import parameter
+
+
+class Table(Duration):
+    """Any law on 0, 1, ..., D steps, with an optional geometric tail.
+
+    Attributes:
+        probs: (K, D + 1); `probs[k, d]` is the probability that state k lasts d steps. Rows sum to 1.
+        tail: (K,) or None. With it, the last column is the probability of lasting D steps or more,
+            and from then on a segment ends with probability `tail[k]` at each step. 1 means no tail.
+    """
+
+    probs: Array = parameter(SIMPLEX)
+    tail: Array | None = parameter(PROBABILITY, default=None)
+
+    def check_shapes(self) -> None:
+        checks.shape("probs", self.probs, ("K", "D + 1"))
+        if not 1 <= self.probs.shape[1] - 1 <= MAX_DURATION:
+            raise ValueError(f"probs must have columns for 0 to D steps, with 1 <= D <= {MAX_DURATION}, got {self.probs.shape}")
+        if self.tail is not None:
+            checks.shape("tail", self.tail, self.probs.shape[:1])
+
+    @property
+    def num_states(self) -> int:
+        return len(self.probs)
+
+    def log_table(self) -> tuple[Array, Array | None]:
+        return logspace.log(self.probs), None if self.tail is None else log_tail(self.tail)
+
+    def m_step(self, counts: Array, tail_counts: Array | None, free: Self) -> Self:
+        tail = None if self.tail is None or tail_counts is None else tail_rate(tail_counts, self.tail)
+        return self.replace(probs=normalise(counts, self.probs, free.probs), tail=tail)

@@ -1,0 +1,113 @@
+"""The hidden process as log-weights, and the folding of its special structure into plain weights."""
+
+import math
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxhmm.engine import logspace
+from jaxhmm.engine.lattice import Weights
+
+MAX_DURATION = 100_000
+
+
+class Dynamics(eqx.Module):
+    """Everything about a model but its emissions. Weights are logarithms, and need not be normalised.
+
+    The derivative of `log_prob` by each field is the expected number of times that weight is used.
+
+    Attributes:
+        log_initial: (K,).
+        log_transitions: (K, K), from row to column, or (T - 1, K, K) with one matrix for each step.
+        log_durations: (K, D + 1), for lasting 0, 1, ..., D steps. None for a hidden Markov model.
+        log_tail: (K, 2) or None. With it, the last column of `log_durations` is for lasting D steps
+            or more, and from then on a segment ends (column 0) or goes on (column 1) at each step.
+        log_final: (K,) or None: the weight of the last segment's state.
+        censored: Whether a last segment of d steps weighs P(duration >= d) rather than P(duration = d).
+    """
+
+    log_initial: Array
+    log_transitions: Array
+    log_durations: Array | None = None
+    log_tail: Array | None = None
+    log_final: Array | None = None
+    censored: bool = eqx.field(default=True, static=True)
+
+    def __check_init__(self) -> None:
+        if jnp.ndim(self.log_initial) != 1 or not len(self.log_initial):
+            raise ValueError(f"log_initial must have shape (K,) with K >= 1, got {jnp.shape(self.log_initial)}")
+        states, shape = len(self.log_initial), jnp.shape(self.log_transitions)
+        if len(shape) not in (2, 3) or shape[-2:] != (states, states):
+            raise ValueError(f"log_transitions must have shape ({states}, {states}) or (T - 1, ...), got {shape}")
+        if self.log_final is not None and jnp.shape(self.log_final) != (states,):
+            raise ValueError(f"log_final must have shape ({states},), got {jnp.shape(self.log_final)}")
+        if self.log_durations is not None:
+            shape = jnp.shape(self.log_durations)
+            if len(shape) != 2 or shape[0] != states or not 1 < shape[1] <= MAX_DURATION + 1:
+                raise ValueError(
+                    f"log_durations must have shape ({states}, D + 1) with 1 <= D <= {MAX_DURATION}, got {shape}"
+                )
+        if self.log_tail is not None and (self.log_durations is None or jnp.shape(self.log_tail) != (states, 2)):
+            raise ValueError(f"log_tail needs log_durations, and shape ({states}, 2); got {jnp.shape(self.log_tail)}")
+
+    def weights(self, width: int | None = None) -> Weights:
+        """The weights that a scan in blocks of `width` positions reads. Its default balances old and recent work."""
+        final = jnp.zeros_like(self.log_initial) if self.log_final is None else self.log_final
+        if self.log_durations is None:
+            return Weights(self.log_initial, final, self.log_transitions)
+        longest = self.log_durations.shape[1] - 1
+        width = width or min(max(2, 2 * round(math.sqrt(longest) / 2)), 32)
+        rows = -(-longest // width) * width + 1
+        ending, lasting = self.duration_weights(rows + width)
+        closing = (lasting if self.censored else ending)[:rows] + final
+        initial, transitions = self.without_empty_visits()
+        return Weights(initial, closing, transitions, ending, self._lingering(width + 1))
+
+    def duration_weights(self, count: int) -> tuple[Array, Array]:
+        """The weights, each (count, K), of lasting exactly and at least 1, 2, ..., count >= D steps."""
+        assert self.log_durations is not None
+        table = self.log_durations.T[1:]
+        beyond = self._lingering(count - len(table) + 1)
+        if self.log_tail is None or beyond is None:
+            ending = lasting = jnp.pad(table[-1:], ((0, count - len(table)), (0, 0)), constant_values=-jnp.inf)
+        else:
+            lasting = table[-1] + beyond
+            ending = lasting + self.log_tail[:, 0]
+        _, survival = lax.scan(lambda rest, row: (logspace.add(rest, row),) * 2, table[-1], table[:-1], reverse=True)
+        return jnp.concatenate([table[:-1], ending]), jnp.concatenate([survival, lasting])
+
+    def without_empty_visits(self) -> tuple[Array, Array]:
+        """Initial and transition weights that lead to the next non-empty segment, through any empty ones."""
+        if self.log_durations is None:
+            return self.log_initial, self.log_transitions
+        empty = self.log_durations[:, 0]
+        operands = self.log_initial, self.log_transitions, empty
+        return lax.cond(jnp.all(empty == -jnp.inf), lambda *kept: kept[:2], jax.checkpoint(_sum_out), *operands)
+
+    def _lingering(self, count: int) -> Array | None:
+        if self.log_tail is None:
+            return None
+        stay = self.log_tail[:, 1]
+        steps = jnp.arange(count, dtype=stay.dtype)[:, None]
+        return jnp.where(stay == -jnp.inf, jnp.where(steps == 0, 0, stay), steps * logspace.finite(stay))
+
+
+def _sum_out(initial: Array, transitions: Array, empty: Array) -> tuple[Array, Array]:
+    """Eliminate each state's empty visits in turn (Kleene's algorithm), which keeps zeros exactly zero."""
+    if transitions.ndim == 3:
+        if not len(transitions):
+            return initial, transitions
+        initials, transitions = jax.vmap(_sum_out, (None, 0, None))(initial, transitions, empty)
+        return initials[0], transitions
+
+    def eliminate(weights: Array, state: Array) -> tuple[Array, None]:
+        onward = weights[state] + empty[state]
+        # Going round a loop of weight p any number of times weighs 1 / (1 - p). A sure loop leads nowhere.
+        repeats = -logspace.finite(logspace.log(jnp.maximum(-jnp.expm1(onward[state]), 0)))
+        return logspace.add(weights, weights[:, state, None] + repeats + onward[None]), None
+
+    weights = jnp.concatenate([transitions, initial[None]])
+    weights, _ = lax.scan(jax.checkpoint(eliminate, prevent_cse=False), weights, jnp.arange(len(empty)))
+    return weights[-1], weights[:-1]

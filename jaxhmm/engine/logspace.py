@@ -1,0 +1,50 @@
+"""Arithmetic on logarithms whose values and derivatives of every order are safe at -inf."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+
+def log(x: ArrayLike) -> Array:
+    """The logarithm, with a structural zero: log(0) is -inf and every derivative there is 0."""
+    zero = jnp.equal(x, 0)
+    return jnp.where(zero, -jnp.inf, jnp.log(jnp.where(zero, 1, x)))
+
+
+def log_complement(x: ArrayLike) -> Array:
+    """log(1 - x), accurate for small x, with a structural zero at x = 1."""
+    one = jnp.equal(x, 1)
+    return jnp.where(one, -jnp.inf, jnp.log1p(-jnp.where(one, 0, x)))
+
+
+def divide(numerator: ArrayLike, denominator: Array) -> Array:
+    """A quotient for a numerator that is 0 wherever the denominator is, in which case it is 0."""
+    return numerator / jnp.where(denominator == 0, 1, denominator)
+
+
+def finite(x: Array) -> Array:
+    """`x` with 0 in place of -inf, so that subtracting it from terms that are all -inf leaves them so."""
+    return jnp.where(x == -jnp.inf, 0, x)
+
+
+def offset(peak: Array) -> Array:
+    """What to subtract from logarithms whose largest is `peak`, so that they can be exponentiated."""
+    return lax.stop_gradient(finite(peak))
+
+
+def add(a: Array, b: Array) -> Array:
+    """log(exp(a) + exp(b))."""
+    shift = offset(jnp.maximum(a, b))
+    return log(jnp.exp(a - shift) + jnp.exp(b - shift)) + shift
+
+
+def total(x: Array, axis: int | tuple[int, ...]) -> Array:
+    """log(sum(exp(x)))."""
+    shift = offset(x.max(axis, keepdims=True))
+    return log(jnp.exp(x - shift).sum(axis)) + shift.squeeze(axis)
+
+
+def shares(x: Array, axis: int | tuple[int, ...]) -> Array:
+    """exp(x), normalised to sum to 1; all 0 where every term is -inf."""
+    terms = jnp.exp(x - offset(x.max(axis, keepdims=True)))
+    return divide(terms, terms.sum(axis, keepdims=True))

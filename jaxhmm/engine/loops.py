@@ -1,0 +1,125 @@
+"""The two ways in which the recursions are compiled.
+
+The recursions are written once, against `Loops`. `PLAIN` gives XLA ordinary reductions: it suits
+accelerators and can be differentiated. `FUSED` suits XLA's CPU back end, which otherwise dispatches
+each operation of a loop body separately.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxhmm.engine import logspace
+from jaxhmm.engine.fusion import fuse
+
+Result = TypeVar("Result")
+Term = Callable[..., Array]
+
+ROWS_PER_PASS = 8
+
+
+class Sliding(NamedTuple):
+    """The windows `values[i : i + size]`, one for each i, as the rows of a reduction."""
+
+    values: Array
+    size: int
+
+
+Rows = Array | Sliding
+
+
+def larger(a: Array, b: Array) -> Array:
+    """The maximum in one CPU instruction, at the price of not propagating NaN."""
+    return jnp.where(a > b, a, b)
+
+
+def same(row: Array) -> Array:
+    return row
+
+
+class Loops:
+    """Reductions over the rows of some operands, and control flow, in plain JAX."""
+
+    def sum(self, term: Term, *operands: Rows) -> Array:
+        """The sum over i of `term(*(operand[i] for operand in operands))`."""
+        return self._terms(term, operands).sum(0)
+
+    def max(self, term: Term, *operands: Rows) -> Array:
+        """Like `sum`, for the largest term."""
+        return self._terms(term, operands).max(0)
+
+    def log_sum(self, term: Term, *operands: Rows) -> Array:
+        """Like `sum`, for terms and a result that are logarithms."""
+        shift = logspace.offset(self.max(term, *operands))
+        return logspace.log(self.sum(lambda *rows: jnp.exp(term(*rows) - shift), *operands)) + shift
+
+    def unless(self, doubtful: Array, fast: Callable[[], Result], exact: Callable[[], Result]) -> Result:
+        """The result of `exact`. `fast` gives the same wherever no entry of `doubtful` is set."""
+        return exact()
+
+    def scan(self, step: Callable[..., Any], carry: Any, xs: Any, reverse: bool = False) -> Any:
+        """`lax.scan`, which stores no more than its carries when it is differentiated."""
+        return lax.scan(jax.checkpoint(step, prevent_cse=False), carry, xs, reverse=reverse)
+
+    def sweep(self, chunk: Callable[..., Any], carry: Any, xs: Any, reverse: bool = False) -> Any:
+        """The outermost scan, whose step holds all the other loops."""
+        return self.scan(chunk, carry, xs, reverse)
+
+    @staticmethod
+    def _terms(term: Term, operands: Sequence[Rows]) -> Array:
+        index = jnp.arange(_count(operands[0]))
+        rows = [jax.vmap(functools.partial(_row, x))(index) if isinstance(x, Sliding) else x for x in operands]
+        return jax.vmap(term)(*rows)
+
+
+class FusedLoops(Loops):
+    """The same as one machine-code function, in which a reduction is a loop of vector operations."""
+
+    def sum(self, term: Term, *operands: Rows) -> Array:
+        return _fold(jnp.add, 0.0, term, operands)
+
+    def max(self, term: Term, *operands: Rows) -> Array:
+        return _fold(larger, -jnp.inf, term, operands)
+
+    def unless(self, doubtful: Array, fast: Callable[[], Result], exact: Callable[[], Result]) -> Result:
+        count = doubtful.astype(jnp.float32)
+        while count.ndim:
+            count = self.sum(same, count)
+        return lax.cond(count > 0, exact, fast)
+
+    def scan(self, step: Callable[..., Any], carry: Any, xs: Any, reverse: bool = False) -> Any:
+        return lax.scan(step, carry, xs, reverse=reverse)
+
+    def sweep(self, chunk: Callable[..., Any], carry: Any, xs: Any, reverse: bool = False) -> Any:
+        return lax.scan(fuse(chunk), carry, xs, reverse=reverse)
+
+
+PLAIN, FUSED = Loops(), FusedLoops()
+
+
+def _count(rows: Rows) -> int:
+    return len(rows.values) - rows.size + 1 if isinstance(rows, Sliding) else len(rows)
+
+
+def _row(rows: Rows, index: Array | int) -> Array:
+    if isinstance(rows, Sliding):
+        return lax.dynamic_slice_in_dim(rows.values, index, rows.size, allow_negative_indices=False)
+    return lax.dynamic_index_in_dim(rows, index, keepdims=False, allow_negative_indices=False)
+
+
+def _fold(combine: Callable[[Array, Array], Array], identity: float, term: Term, operands: Sequence[Rows]) -> Array:
+    def group(start: Array | int, size: int) -> Array:
+        terms = [term(*(_row(x, start + i) for x in operands)) for i in range(size)]
+        return functools.reduce(combine, terms)
+
+    count = _count(operands[0])
+    if count <= ROWS_PER_PASS + 1:
+        return group(0, count)
+    size = min(range(ROWS_PER_PASS // 2, ROWS_PER_PASS + 1), key=lambda size: (count % size, -size))
+    passes, rest = divmod(count, size)
+    head = group(0, rest) if rest else jnp.full_like(group(0, 1), identity)
+    return lax.fori_loop(0, passes, lambda i, done: combine(done, group(rest + i * size, size)), head)

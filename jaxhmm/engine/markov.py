@@ -1,0 +1,77 @@
+"""The forward and backward scans of a hidden Markov model, over one chunk of positions."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxhmm.engine import logspace
+from jaxhmm.engine.lattice import Scale, Scores, Weights
+from jaxhmm.engine.loops import Loops, same
+from jaxhmm.engine.product import Factor, share
+from jaxhmm.engine.transitions import Matrix, Transitions
+
+
+class Forward(NamedTuple):
+    open: Array  # the log-filter
+    scale: Scale
+
+
+class Backward(NamedTuple):
+    states: Array
+    changes: Array  # the part of `states` that moves to another state next
+    counts: Weights
+
+
+def start(weights: Weights, never: Array) -> Forward:
+    return Forward(never, Scale.start(never))
+
+
+def forward(loops: Loops, weights: Weights, carry: Forward, chunk: Scores) -> tuple[Forward, Any]:
+    transitions = Transitions(loops, weights)
+
+    def step(carry: Forward, position: Scores) -> Any:
+        predicted = transitions.starts(carry.open, position)
+        scale, emissions = carry.scale.absorb(loops, predicted, position.emissions)
+        return Forward(predicted + emissions, scale), (carry.open, predicted)
+
+    return loops.scan(lambda carry, block: loops.scan(step, carry, block), carry, chunk)
+
+
+def finish(last: Array, counts: Weights) -> Backward:
+    return Backward(last, last, counts)
+
+
+def backward(loops: Loops, weights: Weights, carry: Backward, chunk: Scores, trace: Any, count: bool) -> Any:
+    """The carry at the chunk's start, and its posteriors; `segment_ends` is that of a change of state."""
+    transitions = Transitions(loops, weights)
+    diagonal = jnp.eye(len(carry.states), dtype=bool)[..., None]
+
+    def split(matrix: Matrix) -> tuple[Factor, Array]:
+        """Moves and stays flow back apart, since their difference would lose a rare move to rounding."""
+        log, linear, peak = matrix.columns
+        moves = Factor(jnp.where(diagonal, -jnp.inf, log), jnp.where(diagonal, 0, linear), peak)
+        return moves, loops.max(same, jnp.where(diagonal, log, -jnp.inf))
+
+    constant = transitions.constant and split(transitions.constant)
+
+    def step(carry: Any, inputs: Any) -> Any:
+        (states, changes, initial), (position, (previous, predicted)) = carry, inputs
+        matrix = transitions.into(position)
+        moves, stays = constant or split(matrix)
+        flow = transitions.flow(matrix, previous, predicted, states, position)
+        moved = flow.to_source(loops, moves, same)
+        before = moved + share(previous, stays, flow.result, flow.mass)
+        norm = logspace.divide(1, loops.sum(same, before))
+        carry = before * norm, moved * norm, jnp.where(position.first, states, initial)
+        return carry, (states, changes, flow if count else None)
+
+    def block(carry: Backward, inputs: Any) -> Any:
+        inner = carry.states, carry.changes, carry.counts.initial
+        (*before, initial), (states, changes, flows) = loops.scan(step, inner, inputs, reverse=True)
+        counts, arrivals = carry.counts._replace(initial=initial), None
+        if count:
+            counts, arrivals = transitions.count(counts, flows, inputs[0])
+        return Backward(*before, counts=counts), Scores(states, changes, arrivals)
+
+    return loops.scan(block, carry, (chunk, trace), reverse=True)

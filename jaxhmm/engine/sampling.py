@@ -1,0 +1,48 @@
+"""Drawing the hidden states."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxhmm.engine import logspace
+from jaxhmm.engine.dynamics import Dynamics
+
+ROUNDING = 1e-3  # a row of weights this close to 1 is a complete law
+
+
+@functools.partial(jax.jit, static_argnames="length")
+def sample(dynamics: Dynamics, key: Array, length: int) -> Array:
+    """A path of states, (length,), from normalised dynamics. `log_final` is ignored.
+
+    The path is -1 after the chain leaves a state that has no transitions, and throughout if a weight is NaN.
+    """
+    dynamics = lax.stop_gradient(dynamics)
+    initial, transitions = dynamics.without_empty_visits()
+    states = len(initial)
+    if transitions.ndim == 3 and len(transitions) != max(length - 1, 0):
+        raise ValueError(f"log_transitions must hold length - 1 = {length - 1} matrices, got {len(transitions)}")
+    if dynamics.log_durations is None:
+        hazards, lasts = jnp.ones((1, states)), jnp.zeros(states)
+    else:
+        ending, lasting = dynamics.duration_weights(dynamics.log_durations.shape[1] - 1)
+        hazards, lasts = jnp.exp(ending - logspace.finite(lasting)), lasting[0]
+    first, moves = (jnp.cumsum(jnp.exp(x + lasts), -1) for x in (initial, transitions))
+
+    def draw(cumulative: Array, uniform: Array) -> Array:
+        total = jnp.where(cumulative[-1] > 1 - ROUNDING, cumulative[-1], 1)
+        state = jnp.sum(cumulative <= uniform * total, dtype=jnp.int32)
+        return jnp.where(state < states, state, -1)
+
+    def step(carry: tuple[Array, Array], inputs: tuple[Array, Array | None]) -> tuple[tuple[Array, Array], Array]:
+        (state, age), (uniforms, matrix) = carry, inputs
+        ends = (state >= 0) & (uniforms[0] < hazards[age, state])
+        state = jnp.where(ends, draw((moves if matrix is None else matrix)[state], uniforms[1]), state)
+        return (state, jnp.where(ends, 0, jnp.minimum(age + 1, len(hazards) - 1))), state
+
+    uniforms = jax.random.uniform(key, (max(length, 1), 2), first.dtype)
+    state = draw(first, uniforms[0, 1])
+    _, rest = lax.scan(step, (state, jnp.int32(0)), (uniforms[1:], moves if moves.ndim == 3 else None))
+    broken = jnp.isnan(first).any() | jnp.isnan(moves).any() | jnp.isnan(hazards).any()
+    return jnp.where(broken, -1, jnp.concatenate([state[None], rest])[:length])

@@ -1,0 +1,157 @@
+"""Running a recursion over a batch: the layout of its arrays, and its rules for `vmap` and derivatives.
+
+A recursion sees a *tile* of sequences, along the last axis of every array. They are aligned at
+their ends, so that the last segment is read off the final carry, and their positions are cut into
+(chunks, blocks, positions of a block).
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_batching import custom_vmap
+
+from jaxhmm.engine.lattice import Lattice, Scores, Weights
+from jaxhmm.engine.loops import FUSED, PLAIN, Loops
+
+Output = tuple[Array, Any, Any]  # a value for each sequence, then Weights and Scores or None
+Recursion = Callable[[Loops, Weights, Scores], Output]
+
+LANES = 64  # LLVM unrolls shorter loops before it can vectorise them
+MARKOV_BLOCK = 8
+CHUNK_BYTES = 127 * 1024  # jax 0.12 does not fuse a loop that touches larger arrays
+
+
+class Layout(NamedTuple):
+    lanes: int  # sequences in a tile
+    states: int  # with padding
+    time: tuple[int, int, int]
+
+
+def batched(recursion: Recursion) -> Callable[[Lattice, Array | None], Output]:
+    """A function of a lattice and lengths, which runs `recursion` in the way that suits the device.
+
+    Under `vmap` the mapped axis joins the batch. Derivatives are taken through the plain loops.
+    """
+
+    @custom_vmap
+    def run(lattice: Lattice, lengths: Array | None) -> Output:
+        return _run(recursion, FUSED if jax.default_backend() == "cpu" else PLAIN, lattice, lengths)
+
+    @run.def_vmap
+    def run_mapped(size: int, mapped: list[Any], *arguments: Any) -> Any:
+        batch = arguments[0].scores.emissions.shape[int(mapped[0].scores.emissions)]
+
+        def merge(x: Array, is_mapped: bool, shared: bool = True) -> Array:
+            if not is_mapped and len(x) == 1 and shared:
+                return x
+            shape = x.shape[1 + is_mapped :]
+            return jnp.broadcast_to(x, (size, batch, *shape)).reshape(size * batch, *shape)
+
+        (weights, scores), lengths = arguments
+        weights = jax.tree.map(merge, weights, mapped[0].weights)
+        scores, lengths = jax.tree.map(
+            functools.partial(merge, shared=False), (scores, lengths), (mapped[0].scores, mapped[1])
+        )
+        output = jax.tree.map(lambda x: x.reshape(size, batch, *x.shape[1:]), run(Lattice(weights, scores), lengths))
+        return output, jax.tree.map(lambda _: True, output)
+
+    @jax.custom_jvp
+    def function(lattice: Lattice, lengths: Array | None) -> Output:
+        return run(lattice, lengths)
+
+    @function.defjvp
+    def differentiate(primals: Any, tangents: Any) -> Any:
+        return jax.jvp(lambda lattice: _run(recursion, PLAIN, lattice, primals[1]), primals[:1], tangents[:1])
+
+    return function
+
+
+def lanes_for(batch: int, states: int, semi_markov: bool) -> int:
+    """Whether a CPU should vectorise over LANES sequences or over the states of one: the cheaper, as measured."""
+    alone = 0.75 * (_padded(states) + 3) if semi_markov else 1.2 * (_padded(states) + 10)
+    return LANES if -(-batch // LANES) * LANES * states < batch * alone else 1
+
+
+def _padded(states: int) -> int:
+    return 4 if states <= 4 else -(-states // 8) * 8
+
+
+def _layout(loops: Loops, lattice: Lattice) -> Layout:
+    (batch, length, states), weights = lattice.scores.emissions.shape, lattice.weights
+    semi_markov = weights.durations is not None
+    rows = weights.closing.shape[1] if semi_markov else MARKOV_BLOCK
+    width = weights.durations.shape[1] - rows if semi_markov else MARKOV_BLOCK
+    lanes = lanes_for(batch, states, semi_markov) if loops is FUSED else batch
+    if loops is FUSED and lanes == 1:
+        states = _padded(states)
+    # A chunk replays a window for each block, stores one window, and prepares the weights anew.
+    block_bytes = max(rows, width**2 * semi_markov) * states * lanes * lattice.scores.emissions.dtype.itemsize
+    longest = max(CHUNK_BYTES // block_bytes, -(-max(rows, states, 64) // width))
+    blocks = -(-length // width)
+    chunks = -(-blocks // longest)
+    return Layout(lanes, states, (chunks, -(-blocks // chunks), width))
+
+
+def _run(recursion: Recursion, loops: Loops, lattice: Lattice, lengths: Array | None) -> Output:
+    batch, length, states = lattice.scores.emissions.shape
+    layout = _layout(loops, lattice)
+    tiles = -(-batch // layout.lanes)
+
+    def to_tiles(x: Array) -> Array:
+        x = jnp.pad(x, [(0, tiles * layout.lanes - batch)] + [(0, 0)] * (x.ndim - 1))
+        return x.reshape(tiles, layout.lanes, *x.shape[1:])
+
+    def run_tile(own: Any) -> Output:
+        weights = Weights(*(w if mine is None else mine for w, mine in zip(lattice.weights, own[0], strict=True)))
+        return _run_tile(recursion, loops, layout, Lattice(weights, own[1]), own[2])
+
+    if tiles * layout.lanes == batch and tiles == 1:
+        return _run_tile(recursion, loops, layout, lattice, lengths)
+    unshared = jax.tree.map(lambda x: x if len(x) > 1 else None, lattice.weights)
+    output = lax.map(run_tile, jax.tree.map(to_tiles, (unshared, lattice.scores, lengths)))
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:batch], output)
+
+
+def _run_tile(recursion: Recursion, loops: Loops, layout: Layout, lattice: Lattice, lengths: Array | None) -> Output:
+    _, length, states = lattice.scores.emissions.shape
+    span = layout.time[0] * layout.time[1] * layout.time[2]
+    first = span - (jnp.full(1, length) if lengths is None else lengths)
+
+    def resize(x: Array, size: int, fill: float, axes: int) -> Array:
+        """Pad or crop the last `axes` axes, which run over states."""
+        return lax.pad(x, jnp.asarray(fill, x.dtype), [(0, size - n, 0) if i >= x.ndim - axes else (0, 0, 0) for i, n in enumerate(x.shape)])
+
+    def shift(x: Array, by: Array, size: int) -> Array:
+        """`size` positions of each sequence, delayed `by` some and filled with zeros."""
+        rest = [(0, 0, 0)] * (x.ndim - 2)
+        zero = jnp.zeros((), x.dtype)
+        if lengths is None:
+            return lax.pad(x, zero, [(0, 0, 0), (size - x.shape[1], 0, 0), *rest])
+        x = lax.pad(x, zero, [(0, 0, 0), (span, span, 0), *rest])
+        return jax.vmap(lambda x, by: lax.dynamic_slice_in_dim(x, span - by, size))(x, by)
+
+    def enter(x: Array, axes: int, timed: bool) -> Array:
+        x = resize(shift(x, first, span) if timed else x, layout.states, -jnp.inf, axes)
+        x = jnp.moveaxis(x, 0, -1)
+        return x.reshape(*layout.time, *x.shape[1:]) if timed else x
+
+    def leave(x: Array, axes: int, timed: bool) -> Array:
+        x = jnp.moveaxis(x.reshape(span, *x.shape[3:]) if timed else x, -1, 0)
+        x = resize(x, states, 0, min(axes, x.ndim - 1 - timed))
+        return shift(x, -first, length) if timed else x
+
+    def convert(arrays: Any, function: Callable[..., Array]) -> Any:
+        return arrays and type(arrays)(
+            *(
+                None if x is None else function(x, 2 if name in ("transitions", "arrivals") else 1, type(arrays) is Scores)
+                for name, x in zip(arrays._fields, arrays, strict=True)
+            )
+        )
+
+    scores = convert(lattice.scores, enter)._replace(first=(jnp.arange(span)[:, None] == first).reshape(*layout.time, -1))
+    total, weights, scores = recursion(loops, convert(lattice.weights, enter), scores)
+    return total, convert(weights, leave), convert(scores, leave)

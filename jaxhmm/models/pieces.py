@@ -1,0 +1,154 @@
+"""Working through data in pieces: few shapes to compile, bounded memory, and every core of a CPU."""
+
+import functools
+import itertools
+import math
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxhmm import checks
+from jaxhmm.engine.tiles import LANES, lanes_for
+from jaxhmm.models.data import Batch, stack
+
+CPU_PIECE = 2**20  # positions times states: a piece's arrays then stay near the cache
+ACCELERATOR_PIECE = 2**27
+SMALLEST_PIECE = 2**15  # anything less is done before another thread could start on it
+SHORT = 2**14  # a single sequence up to this length is padded to a power of 2, like those of a list
+SHORTEST_PADDED = 64
+
+
+class Piece(NamedTuple):
+    """A batch (B, T, ...), whose first rows are the sequences numbered `rows`."""
+
+    batch: Batch
+    rows: Sequence[int]
+
+
+class Shape(NamedTuple):
+    """What the cost of a model depends on."""
+
+    states: int
+    semi_markov: bool
+    event_rank: int
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@functools.cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(cores(), "jaxhmm")
+
+
+def each(function: Callable[..., Any], shared: Any, items: Sequence[Any]) -> list[Any]:
+    """`function(shared, item)` for each item: on threads if that helps, since a scan keeps one core busy."""
+    if len(items) < 2 or jax.default_backend() != "cpu" or not checks.is_concrete(shared, items):
+        return [function(shared, item) for item in items]
+    x64, device = jax.config.jax_enable_x64, jax.config.jax_default_device
+
+    def work(item: Any) -> Any:
+        with jax.enable_x64(x64), jax.default_device(device):  # these settings belong to the caller's thread
+            return jax.block_until_ready(function(shared, item))
+
+    return list(_pool(os.getpid()).map(work, items))
+
+
+def split(data: Batch | list[Batch], shape: Shape, whole: bool = False) -> list[Piece]:
+    """Pieces that cover the data. With `whole`, an array stays in one."""
+    if isinstance(data, list):
+        return _split_list(data, shape)
+    rank = data.y.ndim - shape.event_rank - 1
+    count, length = math.prod(data.y.shape[:rank]), data.y.shape[rank]
+    flat = jax.tree.map(lambda x: x.reshape(count, *x.shape[rank:]), data)
+    if whole or not count:
+        return [Piece(flat, range(count))]
+    rows = _rows_per_piece(count, length, shape)
+    padded = _padded_length(length) if not rank and length <= SHORT else length
+    if count % rows or padded != length:
+        flat = flat._replace(lengths=np.full(count, length, np.int32) if flat.lengths is None else flat.lengths)
+        flat = flat.map_positions(lambda x: _grow(x, 1, padded))
+    return [
+        Piece(jax.tree.map(lambda x, i=i: _grow(x[i : i + rows], 0, rows), flat), range(i, min(i + rows, count)))
+        for i in range(0, count, rows)
+    ]
+
+
+def join(results: list[Any], data: Batch, shape: Shape) -> Any:
+    """The results for the pieces of an array, (B,) or (B, T, ...) each, in the shape of that array."""
+    *batch, length = data.y.shape[: data.y.ndim - shape.event_rank]
+    count = math.prod(batch)
+    on_host = jax.default_backend() == "cpu" and checks.is_concrete(results)
+
+    def merge(*parts: Any) -> Any:
+        if len(parts) == 1 and parts[0].shape[:2] == (*batch, length)[: len(batch) + (parts[0].ndim > 1)] and len(batch) == 1:
+            return parts[0]
+        if on_host:  # NumPy compiles nothing for each new shape
+            parts = tuple(np.asarray(x) for x in parts)
+        x = parts[0] if len(parts) == 1 else (np if on_host else jnp).concatenate(parts)
+        x = x[:count] if x.ndim == 1 else x[:count, :length]
+        x = x.reshape((*batch, *x.shape[1:]))
+        return jax.device_put(x) if on_host else x
+
+    return jax.tree.map(merge, *results)
+
+
+def unpack(results: list[Any], pieces: list[Piece]) -> list[Any]:
+    """The results for the pieces of a list, as one for each sequence. They hold NumPy arrays unless traced."""
+    unpacked = {}
+    for result, piece in zip(results, pieces, strict=True):
+        leaves, structure = jax.tree.flatten(result)
+        leaves = [checks.namespace(x).asarray(x) for x in leaves]
+        for i, (row, length) in enumerate(zip(piece.rows, piece.batch.lengths, strict=False)):
+            unpacked[row] = structure.unflatten(x[i] if x.ndim == 1 else x[i, :length] for x in leaves)
+    return [unpacked[row] for row in range(len(unpacked))]
+
+
+def _split_list(sequences: list[Batch], shape: Shape) -> list[Piece]:
+    lengths = np.array([len(x.y) for x in sequences], np.int32)
+    pieces = []
+    for padded, group in itertools.groupby(np.argsort(lengths, kind="stable").tolist(), lambda i: _padded_length(int(lengths[i]))):
+        members = list(group)
+        size = _rows_per_piece(_power_of_two(len(members)), padded, shape)
+        for start in range(0, len(members), size):
+            rows = members[start : start + size]
+            batch = jax.tree.map(lambda *x, n=size, t=padded: stack(x, n, t), *(sequences[i] for i in rows))
+            pieces.append(Piece(batch._replace(lengths=_grow(lengths[rows], 0, size)), rows))
+    return pieces
+
+
+def _rows_per_piece(count: int, length: int, shape: Shape) -> int:
+    size = max(length, 1) * shape.states
+    if jax.default_backend() != "cpu":
+        return -(-count // -(-count * size // ACCELERATOR_PIECE))
+    work = count * size * (4 if shape.semi_markov else 1)
+    threads = max(1, min(cores(), work // SMALLEST_PIECE))
+    lanes = lanes_for(-(-count // threads), shape.states, shape.semi_markov)
+    if lanes * size > LANES * CPU_PIECE:
+        lanes = 1
+    tiles = -(-count // lanes)
+    pieces = threads * -(-count * size // (threads * CPU_PIECE))
+    return min(count, lanes * -(-tiles // pieces))
+
+
+def _padded_length(length: int) -> int:
+    """A power of 2; or, where padding would cost more than compiling, a multiple of an eighth of one."""
+    step = _power_of_two(max(length, SHORTEST_PADDED)) // (8 if length > 4 * SHORT else 1)
+    return max(1, -(-length // step)) * step
+
+
+def _power_of_two(n: int) -> int:
+    return 1 << (n - 1).bit_length()
+
+
+def _grow(x: Any, axis: int, size: int) -> Any:
+    if x.shape[axis] == size:
+        return x
+    zeros = np.zeros((*x.shape[:axis], size - x.shape[axis], *x.shape[axis + 1 :]), x.dtype)
+    return checks.namespace(x).concatenate([x, zeros], axis)

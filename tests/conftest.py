@@ -1,0 +1,52 @@
+import os
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+
+jax.config.update("jax_enable_x64", True)
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(params=["float32", "float64"])
+def tolerance(request):
+    """Run a test in both precisions. The value is the relative error that a short computation may have."""
+    with jax.enable_x64(request.param == "float64"):
+        yield 1e-10 if request.param == "float64" else 3e-5
+
+
+@pytest.fixture
+def float32():
+    with jax.enable_x64(False):
+        yield
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(scope="session")
+def data_folder():
+    if "JAXHMM_TEST_DATA" not in os.environ:
+        pytest.skip("JAXHMM_TEST_DATA does not name the folder of public data")
+    return Path(os.environ["JAXHMM_TEST_DATA"])
+
+
+@pytest.fixture
+def compilations():
+    """A list that gains an entry whenever XLA compiles a program."""
+    events = []
+
+    def listen(event, duration, **details):
+        if event == "/jax/core/compile/backend_compile_duration":
+            events.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listen)

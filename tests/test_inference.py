@@ -1,0 +1,122 @@
+"""Likelihoods, posteriors and Viterbi paths against enumeration, a plain recursion and R's mhsmm."""
+
+import dataclasses
+import json
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import jaxhmm as jh
+from jaxhmm.engine import tiles
+from tests import oracles
+from tests.builders import KINDS, draw, laws, random_model
+
+seeds = st.integers(0, 2**32 - 1)
+sparsity = st.sampled_from([0.0, 0.3, 0.6])
+
+
+@pytest.mark.parametrize(("kind", "options"), [("hmm", {}), ("hsmm", {}), ("hsmm", {"tail": True, "censored": False})])
+@given(seed=seeds, length=st.integers(0, 6), zeros=sparsity, empty=st.booleans())
+def test_equals_enumeration(kind, options, seed, length, zeros, empty):
+    rng = np.random.default_rng(seed)
+    model = random_model(rng, kind, zeros=zeros, empty=empty, final=3 * laws(rng, 3, zeros), **options)
+    y = np.where(rng.random(length) < 0.2, np.nan, rng.normal(1, 2, length))
+    oracles.assert_inference(model, y, 1e-10, oracles.enumerate_segmentations)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@given(seed=seeds, zeros=sparsity, apart=st.sampled_from([1.0, 10.0, 40.0]), length=st.integers(65, 128))
+def test_equals_the_plain_recursion_beyond_one_window(kind, tolerance, seed, zeros, apart, length):
+    rng = np.random.default_rng(seed)
+    model = random_model(rng, kind, 5, longest=13, zeros=zeros, empty=True, tail=True, apart=apart)
+    oracles.assert_inference(model, draw(model, 128, seed)[:length], tolerance)
+
+
+@given(seed=seeds, zeros=sparsity)
+def test_data_that_the_model_did_not_make(seed, zeros):
+    rng = np.random.default_rng(seed)
+    model = random_model(rng, "hsmm", 5, longest=13, zeros=zeros, empty=True, tail=True, apart=40.0)
+    oracles.assert_inference(model, np.repeat(rng.uniform(0, 160, 6), 20), 1e-9)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("layout", ["lanes", "accelerator"])
+def test_every_layout_gives_the_same(kind, layout, rng, monkeypatch):
+    model = random_model(rng, kind, longest=9, zeros=0.3, empty=True, tail=True, apart=20.0)
+    y = np.stack([draw(model, 200, seed) for seed in range(126)])
+    lengths = rng.integers(1, 201, len(y))
+    assert tiles.lanes_for(len(y), 3, kind == "hsmm") == tiles.LANES
+    if layout == "accelerator":
+        monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+        y, lengths = y[:100], lengths[:100]
+    posterior, best = jax.jit(lambda y: (model.posterior(y, lengths), model.viterbi(y, lengths)))(y)
+    for i in range(0, len(y), 9):
+        expected = oracles.recursion(model, oracles.log_emissions(model.emissions, y[i, : lengths[i]]))
+        np.testing.assert_allclose([posterior.log_prob[i], best.log_prob[i]], [expected.log_prob, expected.best])
+        np.testing.assert_allclose(posterior.states[i, : lengths[i]], expected.states, atol=1e-10)
+        np.testing.assert_array_equal(best.path[i, : lengths[i]], model.viterbi(y[i, : lengths[i]]).path)
+
+
+def test_geometric_durations_make_an_hmm(rng):
+    rate, emissions = np.array([0.1, 0.4]), jh.emissions.Poisson([1.0, 4.0])
+    semi = jh.HSMM([0.3, 0.7], 1 - np.eye(2), jh.durations.Geometric(rate), emissions)
+    plain = jh.HMM([0.3, 0.7], [[0.9, 0.1], [0.4, 0.6]], emissions)
+    y = rng.poisson(2.0, 60)
+    oracles.assert_inference(semi, y, 1e-10)
+    for ours, theirs in zip((*semi.posterior(y), *semi.viterbi(y)), (*plain.posterior(y), *plain.viterbi(y)), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-12)
+
+
+def test_matches_mhsmm():
+    reference = json.loads((Path(__file__).parent / "data/hsmm.json").read_text())
+    emissions = jh.emissions.Gaussian(reference["mean"], reference["variance"])
+    model = jh.HSMM(reference["initial"], reference["transitions"], jh.durations.Table(reference["durations"]), emissions)
+    posterior, best = model.posterior(reference["y"]), model.viterbi(reference["y"])
+    assert model.log_prob(reference["y"]) == pytest.approx(reference["log_prob"], abs=1e-8)
+    np.testing.assert_allclose(posterior.states, reference["states"], rtol=0, atol=1e-8)
+    assert best.log_prob == pytest.approx(reference["viterbi_log_prob"], abs=1e-8)
+    np.testing.assert_array_equal(best.path, reference["viterbi_path"])
+
+
+def test_scores_at_segment_ends(rng):
+    model = random_model(rng, "hsmm", empty=True, tail=True)
+    scores, end_scores = rng.normal(size=(2, 6, 3))
+    end_scores[2, 1] = -np.inf
+    expected = oracles.enumerate_segmentations(model, scores, end_scores)
+    arguments, options = (model.dynamics(), scores), {"log_segment_ends": end_scores}
+    posterior, best = jh.engine.posterior(*arguments, **options), jh.engine.viterbi(*arguments, **options)
+    np.testing.assert_allclose(posterior.log_prob, expected.log_prob)
+    np.testing.assert_allclose(posterior.ends, expected.ends, atol=1e-12)
+    assert expected.weights[tuple(best.path.tolist()), tuple(best.ends.tolist())] == expected.best
+    np.testing.assert_allclose(best.log_prob, expected.best)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_different_transition_matrix_at_each_step(kind, rng):
+    model, moves, scores = random_model(rng, kind), laws(rng, (5, 3, 3), 0.2), rng.normal(size=(6, 3))
+    dynamics = dataclasses.replace(model.dynamics(), log_transitions=oracles.log(moves))
+    expected = oracles.enumerate_segmentations(model, scores, moves=moves)
+    posterior = jh.engine.posterior(dynamics, scores)
+    np.testing.assert_allclose(posterior.log_prob, expected.log_prob)
+    np.testing.assert_allclose(posterior.states, expected.states, atol=1e-12)
+    np.testing.assert_allclose(jh.engine.viterbi(dynamics, scores).log_prob, expected.best)
+
+    counts = jax.grad(jh.engine.log_prob)(dynamics, scores).log_transitions
+    direction = rng.normal(size=moves.shape)
+    up, down = (oracles.enumerate_segmentations(model, scores, moves=moves * np.exp(h * direction)) for h in (1e-6, -1e-6))
+    np.testing.assert_allclose((counts * direction).sum(), (up.log_prob - down.log_prob) / 2e-6, rtol=1e-6)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_known_states(kind, rng):
+    model, y, labels = random_model(rng, kind), rng.normal(size=6), np.array([-1, 2, -1, -1, 0, -1])
+    mask = (labels[:, None] == np.arange(3)) | (labels[:, None] == -1)
+    expected = oracles.enumerate_segmentations(model, oracles.log_emissions(model.emissions, y) + oracles.log(mask))
+    for allowed in (labels, mask):
+        posterior = model.posterior(y, allowed=allowed)
+        np.testing.assert_allclose(posterior.log_prob, expected.log_prob)
+        np.testing.assert_allclose(posterior.states, expected.states, atol=1e-12)
