@@ -35,6 +35,10 @@ class Constraint:
         """A step's size in each entry, scaled so that its square is about the likelihood gained per observation."""
         return new - old
 
+    def keep_possible(self, old: Array, new: Array, least: Array, free: Any) -> Array:
+        """`new`, but with no event's chance lowered below `least`, from where it could still be learned again."""
+        return new
+
     def independent(self, value: np.ndarray, free: np.ndarray) -> np.ndarray:
         """Which entries to count as degrees of freedom."""
         return free
@@ -65,6 +69,9 @@ class NonNegative(Positive):
     def change(self, old: Array, new: Array) -> Array:
         return 2 * (jnp.sqrt(new) - jnp.sqrt(old))
 
+    def keep_possible(self, old: Array, new: Array, least: Array, free: Any) -> Array:
+        return jnp.maximum(new, jnp.minimum(old, least))
+
 
 class Probability(NonNegative):
     must = "lie between 0 and 1"
@@ -75,6 +82,10 @@ class Probability(NonNegative):
     def move(self, value: Array, offset: Array, free: Any) -> Array:
         odds = jnp.stack([logspace.log(value) + offset, logspace.log_complement(value)])
         return jnp.where(free, logspace.shares(odds, 0)[0], value)
+
+    def keep_possible(self, old: Array, new: Array, least: Array, free: Any) -> Array:
+        least = jnp.maximum(least, jnp.finfo(old.dtype).eps)
+        return jnp.minimum(super().keep_possible(old, new, least, free), jnp.maximum(old, 1 - least))
 
     def independent(self, value: np.ndarray, free: np.ndarray) -> np.ndarray:
         return free & (value > 0) & (value < 1)
@@ -88,6 +99,10 @@ class Simplex(NonNegative):
 
     def move(self, value: Array, offset: Array, free: Any) -> Array:
         return normalise(logspace.shares(jnp.where(free, logspace.log(value) + offset, -jnp.inf), -1), value, free)
+
+    def keep_possible(self, old: Array, new: Array, least: Array, free: Any) -> Array:
+        raised = super().keep_possible(old, new, least / old.shape[-1], free)
+        return jnp.where((raised == new).all(-1, keepdims=True), new, normalise(raised, old, free))
 
     def independent(self, value: np.ndarray, free: np.ndarray) -> np.ndarray:
         free = free & (value > 0)

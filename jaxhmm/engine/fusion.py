@@ -11,11 +11,14 @@ from typing import Any
 import jax
 import jax.extend
 import jax.numpy as jnp
+from jax.custom_batching import custom_vmap
 
 try:
     from jax.experimental.xla_metadata import xla_metadata_call  # type: ignore[attr-defined,unused-ignore]
 except ImportError:  # jax 0.10
     from jax.experimental.scheduling_groups import xla_metadata_call  # type: ignore[no-redef,unused-ignore]
+
+CHUNK_BYTES = 127 * 1024  # jax 0.12 does not fuse a loop that touches larger arrays
 
 # A kernel cannot call into XLA's runtime, as matrix products, scatters, sorts and long reductions do.
 SELF_CONTAINED = frozenset(
@@ -38,14 +41,37 @@ def fuse(function: Callable[..., Any]) -> Callable[..., Any]:
 
         def call(*operands: Any) -> Any:
             outputs = jax.core.eval_jaxpr(traced.jaxpr, operands[: len(traced.consts)], *operands[len(traced.consts) :])
-            # XLA aborts the process on a kernel with an unused operand, so this reads each one.
-            return outputs, functools.reduce(jnp.logical_xor, [x[(0,) * x.ndim] != 0 for x in operands if x.size])
+            # XLA aborts the process on a kernel with an unused operand, so this reads each one,
+            # and the barrier below keeps constant ones from being folded away.
+            return outputs, functools.reduce(jnp.logical_xor, [x[(0,) * x.ndim] != 0 for x in operands])
 
         if _is_self_contained(traced.jaxpr) and all(x.size for x in operands):
             call = xla_metadata_call(call, xla_cpu_small_call="true", inlineable="false")
+            operands = jax.lax.optimization_barrier(operands)
         return jax.tree.unflatten(jax.tree.structure(shapes), call(*operands)[0])
 
     return fused
+
+
+def fuse_transformable(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Like `fuse`, for a function that closes over no arrays and may be transformed.
+
+    `vmap` fuses the mapped function anew. Derivatives are unfused, and recompute what they need.
+    """
+
+    @custom_vmap
+    def mappable(*arguments: Any) -> Any:
+        return fuse(function)(*arguments)
+
+    @mappable.def_vmap
+    def mapped(size: int, batched: list[Any], *arguments: Any) -> Any:
+        axes = jax.tree.map(lambda is_batched: 0 if is_batched else None, tuple(batched))
+        outputs = fuse_transformable(jax.vmap(function, axes))(*arguments)
+        return outputs, jax.tree.map(lambda _: True, outputs)
+
+    differentiable = jax.custom_jvp(lambda *arguments: mappable(*arguments))
+    differentiable.defjvp(lambda primals, tangents: jax.jvp(jax.checkpoint(function), primals, tangents))
+    return differentiable if jax.default_backend() == "cpu" else jax.checkpoint(function)
 
 
 def _is_self_contained(jaxpr: Any) -> bool:

@@ -101,6 +101,10 @@ class FusedLoops(Loops):
 PLAIN, FUSED = Loops(), FusedLoops()
 
 
+def fastest() -> Loops:
+    return FUSED if jax.default_backend() == "cpu" else PLAIN
+
+
 def _count(rows: Rows) -> int:
     return len(rows.values) - rows.size + 1 if isinstance(rows, Sliding) else len(rows)
 

@@ -14,15 +14,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
+from jaxhmm.engine.fusion import CHUNK_BYTES
 from jaxhmm.engine.lattice import Lattice, Scores, Weights
-from jaxhmm.engine.loops import FUSED, PLAIN, Loops
+from jaxhmm.engine.loops import FUSED, PLAIN, Loops, fastest
 
 Output = tuple[Array, Any, Any]  # a value for each sequence, then Weights and Scores or None
 Recursion = Callable[[Loops, Weights, Scores], Output]
 
 LANES = 64  # LLVM unrolls shorter loops before it can vectorise them
 MARKOV_BLOCK = 8
-CHUNK_BYTES = 127 * 1024  # jax 0.12 does not fuse a loop that touches larger arrays
 
 
 class Layout(NamedTuple):
@@ -39,7 +39,7 @@ def batched(recursion: Recursion) -> Callable[[Lattice, Array | None], Output]:
 
     @custom_vmap
     def run(lattice: Lattice, lengths: Array | None) -> Output:
-        return _run(recursion, FUSED if jax.default_backend() == "cpu" else PLAIN, lattice, lengths)
+        return _run(recursion, fastest(), lattice, lengths)
 
     @run.def_vmap
     def run_mapped(size: int, mapped: list[Any], *arguments: Any) -> Any:

@@ -73,9 +73,9 @@ def split(data: Batch | list[Batch], shape: Shape, whole: bool = False) -> list[
     padded = _padded_length(length) if not rank and length <= SHORT else length
     if count % rows or padded != length:
         flat = flat._replace(lengths=np.full(count, length, np.int32) if flat.lengths is None else flat.lengths)
-        flat = flat.map_positions(lambda x: _grow(x, 1, padded))
+        flat = flat.map_positions(lambda x: grow(x, 1, padded))
     return [
-        Piece(jax.tree.map(lambda x, i=i: _grow(x[i : i + rows], 0, rows), flat), range(i, min(i + rows, count)))
+        Piece(jax.tree.map(lambda x, i=i: grow(x[i : i + rows], 0, rows), flat), range(i, min(i + rows, count)))
         for i in range(0, count, rows)
     ]
 
@@ -115,11 +115,11 @@ def _split_list(sequences: list[Batch], shape: Shape) -> list[Piece]:
     pieces = []
     for padded, group in itertools.groupby(np.argsort(lengths, kind="stable").tolist(), lambda i: _padded_length(int(lengths[i]))):
         members = list(group)
-        size = _rows_per_piece(_power_of_two(len(members)), padded, shape)
+        size = _rows_per_piece(power_of_two(len(members)), padded, shape)
         for start in range(0, len(members), size):
             rows = members[start : start + size]
             batch = jax.tree.map(lambda *x, n=size, t=padded: stack(x, n, t), *(sequences[i] for i in rows))
-            pieces.append(Piece(batch._replace(lengths=_grow(lengths[rows], 0, size)), rows))
+            pieces.append(Piece(batch._replace(lengths=grow(lengths[rows], 0, size)), rows))
     return pieces
 
 
@@ -139,15 +139,15 @@ def _rows_per_piece(count: int, length: int, shape: Shape) -> int:
 
 def _padded_length(length: int) -> int:
     """A power of 2; or, where padding would cost more than compiling, a multiple of an eighth of one."""
-    step = _power_of_two(max(length, SHORTEST_PADDED)) // (8 if length > 4 * SHORT else 1)
+    step = power_of_two(max(length, SHORTEST_PADDED)) // (8 if length > 4 * SHORT else 1)
     return max(1, -(-length // step)) * step
 
 
-def _power_of_two(n: int) -> int:
+def power_of_two(n: int) -> int:
     return 1 << (n - 1).bit_length()
 
 
-def _grow(x: Any, axis: int, size: int) -> Any:
+def grow(x: Any, axis: int, size: int) -> Any:
     if x.shape[axis] == size:
         return x
     zeros = np.zeros((*x.shape[:axis], size - x.shape[axis], *x.shape[axis + 1 :]), x.dtype)

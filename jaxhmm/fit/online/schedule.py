@@ -1,0 +1,93 @@
+"""What online EM does at each step, as a function of the step's number alone."""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxhmm import checks
+
+WORD = 2**30
+DEFAULT_EXPONENT = -0.6
+
+
+class Clock(NamedTuple):
+    """The number of steps taken, high * 2**30 + low, which neither float32 nor int32 could hold."""
+
+    high: Array
+    low: Array
+    phase: Array  # that number modulo `update_every`
+
+    @eqx.filter_jit
+    def times(self, length: int, dtype: Any) -> Array:
+        """The numbers t of the next `length` steps, along a new last axis."""
+        return self.high[..., None].astype(dtype) * WORD + self._ahead(self.low, length).astype(dtype)
+
+    def after(self, steps: Array, every: int) -> "Clock":
+        return Clock(self.high + (self.low + steps) // WORD, (self.low + steps) % WORD, (self.phase + steps) % every)
+
+    def _ahead(self, start: Array, length: int) -> Array:
+        return start[..., None] + jnp.arange(1, length + 1, dtype=jnp.int32).reshape((1,) * start.ndim + (-1,))
+
+
+class Plan(NamedTuple):
+    """The schedule's values at some steps. The rates are 0 in padding."""
+
+    step_size: Array
+    averaging: Array  # the newest parameters' share in their average
+    uniform: Array  # 1 / t
+    maximise: Array
+
+
+class Schedule(eqx.Module):
+    """The options of `fit_online` that depend on time."""
+
+    step_sizes: Any
+    warmup: int
+    average: bool | int
+    update_every: int
+
+    def __check_init__(self) -> None:
+        for name, least in (("warmup", 0), ("update_every", 1), ("average", 1)):
+            value = getattr(self, name)
+            if name != "average" or not isinstance(value, bool):
+                checks.count(name, value, least)
+                checks.require(name, value, value < WORD, "be below 2**30")
+        if not (self.step_sizes is None or callable(self.step_sizes) or np.ndim(self.step_sizes) <= 1):
+            raise ValueError(f"step_sizes must be a number, a vector or a function of t, got shape {np.shape(self.step_sizes)}")
+
+    def given_sizes(self, clock: Clock, steps: Any, length: int, dtype: Any) -> Array | None:
+        """The user's step sizes for the next `length` steps, of which `steps` count.
+
+        They are evaluated outside the compiled update, so that a new function does not compile it again.
+        """
+        if self.step_sizes is None:
+            return None
+        shape = (*clock.low.shape, length)
+        if callable(self.step_sizes):
+            sizes = checks.numbers("step_sizes(t)", self.step_sizes(clock.times(length, dtype)))
+        elif (sizes := checks.numbers("step_sizes", self.step_sizes)).ndim:
+            arrays = checks.namespace(sizes, clock)
+            taken = arrays.where(arrays.asarray(clock.high) > 0, WORD, arrays.asarray(clock.low))
+            if checks.is_concrete(taken, steps) and (needed := np.max(taken + steps)) > len(sizes):
+                raise ValueError(f"step_sizes must have one entry for each of the {needed} steps, got {len(sizes)}")
+            index = arrays.minimum(taken[..., None] + np.arange(length), len(sizes))
+            sizes = arrays.append(sizes, np.nan)[index]
+        sizes = checks.namespace(sizes).broadcast_to(sizes, shape).astype(dtype)
+        good = ((sizes >= 0) & (sizes <= 1)) | checks.in_padding(steps, length)
+        checks.require("step_sizes", sizes, good, "lie between 0 and 1")
+        return checks.namespace(good).where(good, sizes, np.nan)
+
+    def plan(self, clock: Clock, steps: Array, sizes: Array | None, length: int, dtype: Any) -> Plan:
+        t = clock.times(length, dtype)
+        exact = clock._ahead(jnp.where(clock.high > 0, WORD, clock.low), length)  # t, as long as it is below 2**30
+        sizes = jnp.where(exact <= max(self.warmup, 1), 1 / t, t**DEFAULT_EXPONENT if sizes is None else sizes)
+        if isinstance(self.average, bool):
+            averaging = 2 / (t + 1) if self.average else jnp.ones_like(t)
+        else:
+            averaging = 1 / jnp.maximum(jnp.where(exact < WORD, (exact - self.average).astype(dtype), t - self.average) + 1, 1)
+        maximise = (exact >= self.warmup) & (clock._ahead(clock.phase, length) % self.update_every == 0)
+        active = ~checks.in_padding(steps, length)
+        return Plan(*(jnp.where(active, x, 0) for x in (sizes, averaging, 1 / t)), maximise & active)
