@@ -15,8 +15,8 @@ class Timing(NamedTuple):
     result: Any
 
 
-def measure(call: Callable[[], Any], budget: float = 1.5) -> Timing:
-    """Run `call` once cold, then 3 to 15 times for about `budget` seconds."""
+def measure(call: Callable[[], Any], budget: float = 1.0) -> Timing:
+    """Run `call` once cold, then 3 to 25 times for about `budget` seconds."""
 
     def run() -> tuple[float, Any]:
         start = time.perf_counter()
@@ -25,7 +25,7 @@ def measure(call: Callable[[], Any], budget: float = 1.5) -> Timing:
 
     cold, result = run()
     warm: list[float] = []
-    while len(warm) < 3 or (sum(warm) < budget and len(warm) < 15):
+    while len(warm) < 3 or (sum(warm) < budget and len(warm) < 25):
         warm.append(run()[0])
     return Timing(statistics.median(warm), max(cold - statistics.median(warm), 0), result)
 

@@ -102,7 +102,7 @@ class Simplex(NonNegative):
 
     def keep_possible(self, old: Array, new: Array, least: Array, free: Any) -> Array:
         raised = super().keep_possible(old, new, least / old.shape[-1], free)
-        return jnp.where((raised == new).all(-1, keepdims=True), new, normalise(raised, old, free))
+        return raised - new * (raised - new).sum(-1, keepdims=True) if free is True else normalise(raised, old, free)
 
     def independent(self, value: np.ndarray, free: np.ndarray) -> np.ndarray:
         free = free & (value > 0)

@@ -13,6 +13,8 @@ import jax.extend
 import jax.numpy as jnp
 from jax.custom_batching import custom_vmap
 
+from jaxhmm.engine import unrolling
+
 try:
     from jax.experimental.xla_metadata import xla_metadata_call  # type: ignore[attr-defined,unused-ignore]
 except ImportError:  # jax 0.10
@@ -21,14 +23,10 @@ except ImportError:  # jax 0.10
 CHUNK_BYTES = 127 * 1024  # jax 0.12 does not fuse a loop that touches larger arrays
 
 # A kernel cannot call into XLA's runtime, as matrix products, scatters, sorts and long reductions do.
-SELF_CONTAINED = frozenset(
-    """abs add add_any and atan2 bessel_i0e bessel_i1e bitcast_convert_type broadcast_in_dim ceil clamp closed_call
-    concatenate cond convert_element_type copy cos custom_jvp_call digamma div dynamic_slice dynamic_update_slice eq erf
-    exp exp2 expm1 floor gather ge gt integer_pow iota is_finite jit le lgamma log log1p logistic lt max min mul ne neg not or
-    pad pow rem reshape rev round rsqrt scan select_n shift_left shift_right_arithmetic shift_right_logical sign sin slice
-    split sqrt square squeeze stack stop_gradient sub tanh tile transpose unstack while xor""".split()
-)
-REDUCTIONS = frozenset({"reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_sum"})
+SELF_CONTAINED = {*unrolling.ELEMENTWISE, *unrolling.MOVES, *unrolling.CALLS} | {
+    *("bitcast_convert_type", "checkpoint", "clamp", "cond", "dynamic_slice", "dynamic_update_slice", "gather"),
+    *("pad", "remat2", "rev", "scan", "split", "tile", "unstack", "while"),
+}
 LONGEST_REDUCTION, LARGEST_REDUCED = 32, 2048
 
 
@@ -53,10 +51,10 @@ def fuse(function: Callable[..., Any]) -> Callable[..., Any]:
     return fused
 
 
-def fuse_transformable(function: Callable[..., Any]) -> Callable[..., Any]:
+def fuse_transformable(function: Callable[..., Any], plain: Callable[..., Any]) -> Callable[..., Any]:
     """Like `fuse`, for a function that closes over no arrays and may be transformed.
 
-    `vmap` fuses the mapped function anew. Derivatives are unfused, and recompute what they need.
+    `vmap` fuses the mapped function anew. Derivatives and other devices use `plain`, which gives the same.
     """
 
     @custom_vmap
@@ -66,17 +64,17 @@ def fuse_transformable(function: Callable[..., Any]) -> Callable[..., Any]:
     @mappable.def_vmap
     def mapped(size: int, batched: list[Any], *arguments: Any) -> Any:
         axes = jax.tree.map(lambda is_batched: 0 if is_batched else None, tuple(batched))
-        outputs = fuse_transformable(jax.vmap(function, axes))(*arguments)
+        outputs = fuse_transformable(jax.vmap(function, axes), jax.vmap(plain, axes))(*arguments)
         return outputs, jax.tree.map(lambda _: True, outputs)
 
     differentiable = jax.custom_jvp(lambda *arguments: mappable(*arguments))
-    differentiable.defjvp(lambda primals, tangents: jax.jvp(jax.checkpoint(function), primals, tangents))
-    return differentiable if jax.default_backend() == "cpu" else jax.checkpoint(function)
+    differentiable.defjvp(lambda primals, tangents: jax.jvp(jax.checkpoint(plain), primals, tangents))
+    return differentiable if jax.default_backend() == "cpu" else jax.checkpoint(plain)
 
 
 def _is_self_contained(jaxpr: Any) -> bool:
     for equation in jaxpr.eqns:
-        if equation.primitive.name in REDUCTIONS:
+        if equation.primitive.name in unrolling.REDUCTIONS:
             shape = equation.invars[0].aval.shape
             if math.prod(shape) > LARGEST_REDUCED or any(shape[i] > LONGEST_REDUCTION for i in equation.params["axes"]):
                 return False

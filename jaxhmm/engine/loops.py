@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxhmm.engine import logspace
@@ -46,11 +47,11 @@ class Loops:
 
     def sum(self, term: Term, *operands: Rows) -> Array:
         """The sum over i of `term(*(operand[i] for operand in operands))`."""
-        return self._terms(term, operands).sum(0)
+        return jax.vmap(term)(*map(_stack, operands)).sum(0)
 
     def max(self, term: Term, *operands: Rows) -> Array:
         """Like `sum`, for the largest term."""
-        return self._terms(term, operands).max(0)
+        return jax.vmap(term)(*map(_stack, operands)).max(0)
 
     def log_sum(self, term: Term, *operands: Rows) -> Array:
         """Like `sum`, for terms and a result that are logarithms."""
@@ -68,12 +69,6 @@ class Loops:
     def sweep(self, chunk: Callable[..., Any], carry: Any, xs: Any, reverse: bool = False) -> Any:
         """The outermost scan, whose step holds all the other loops."""
         return self.scan(chunk, carry, xs, reverse)
-
-    @staticmethod
-    def _terms(term: Term, operands: Sequence[Rows]) -> Array:
-        index = jnp.arange(_count(operands[0]))
-        rows = [jax.vmap(functools.partial(_row, x))(index) if isinstance(x, Sliding) else x for x in operands]
-        return jax.vmap(term)(*rows)
 
 
 class FusedLoops(Loops):
@@ -109,16 +104,28 @@ def _count(rows: Rows) -> int:
     return len(rows.values) - rows.size + 1 if isinstance(rows, Sliding) else len(rows)
 
 
-def _row(rows: Rows, index: Array | int) -> Array:
+def _stack(rows: Rows) -> Array:
     if isinstance(rows, Sliding):
-        return lax.dynamic_slice_in_dim(rows.values, index, rows.size, allow_negative_indices=False)
-    return lax.dynamic_index_in_dim(rows, index, keepdims=False, allow_negative_indices=False)
+        return rows.values[np.add.outer(np.arange(_count(rows)), np.arange(rows.size))]
+    return rows
+
+
+def _rows(rows: Rows, start: Array | int, count: int) -> list[Array]:
+    """`count` rows from `start`, cut from one dynamic slice so that only one index is clamped."""
+    values, size = rows if isinstance(rows, Sliding) else (rows, 1)
+    if isinstance(start, int):
+        values = lax.slice_in_dim(values, start, start + count + size - 1)
+    else:
+        values = lax.dynamic_slice_in_dim(values, start, count + size - 1, allow_negative_indices=False)
+    if isinstance(rows, Sliding):
+        return [lax.slice_in_dim(values, i, i + size) for i in range(count)]
+    return [lax.index_in_dim(values, i, keepdims=False) for i in range(count)]
 
 
 def _fold(combine: Callable[[Array, Array], Array], identity: float, term: Term, operands: Sequence[Rows]) -> Array:
     def group(start: Array | int, size: int) -> Array:
-        terms = [term(*(_row(x, start + i) for x in operands)) for i in range(size)]
-        return functools.reduce(combine, terms)
+        rows = zip(*(_rows(x, start, size) for x in operands), strict=True)
+        return functools.reduce(combine, (term(*row) for row in rows))
 
     count = _count(operands[0])
     if count <= ROWS_PER_PASS + 1:

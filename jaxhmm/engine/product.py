@@ -73,12 +73,11 @@ class Flow(NamedTuple):
 
 def product(loops: Loops, source: Array, weights: Factor, rows: Callable[[Array], Rows], possible: Array) -> Array:
     """The product. `rows(weights)[i]` is the row of source i; `possible` marks columns with any weight."""
-    factor = Factor.of(source, loops.max(same, source))
+    peak = loops.max(same, source)
+    factor = Factor.of(source, peak)
     sums = loops.sum(jnp.multiply, factor.linear, rows(weights.linear))
-    # The largest linear source is HEADROOM unless all are 0, and then so is the sum, exactly.
-    alive = loops.max(same, source) > -jnp.inf
     return loops.unless(
-        (sums < HEADROOM * _floor(sums)) & possible & alive,
+        (sums < HEADROOM * _floor(sums)) & possible & (peak > -jnp.inf),
         lambda: _log(sums) + weights.peak + factor.peak,
         lambda: loops.log_sum(jnp.add, source, rows(weights.log)),
     )

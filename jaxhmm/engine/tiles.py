@@ -72,7 +72,7 @@ def batched(recursion: Recursion) -> Callable[[Lattice, Array | None], Output]:
 
 def lanes_for(batch: int, states: int, semi_markov: bool) -> int:
     """Whether a CPU should vectorise over LANES sequences or over the states of one: the cheaper, as measured."""
-    alone = 0.75 * (_padded(states) + 3) if semi_markov else 1.2 * (_padded(states) + 10)
+    alone = 0.7 * (_padded(states) + 3) if semi_markov else 1.2 * (_padded(states) + 10)
     return LANES if -(-batch // LANES) * LANES * states < batch * alone else 1
 
 

@@ -1,6 +1,6 @@
 """Cappé's online EM, which learns from a stream in one pass and in constant memory."""
 
-from jaxhmm.fit.online.learner import Steps
+from jaxhmm.fit.online.scan import Steps
 from jaxhmm.fit.online.state import State, init, update
 
 __all__ = ["State", "Steps", "init", "update"]

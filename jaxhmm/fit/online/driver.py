@@ -9,7 +9,7 @@ import numpy as np
 from jaxhmm import checks, parameters, progress
 from jaxhmm.fit.frozen import Frozen
 from jaxhmm.fit.online import state as online
-from jaxhmm.fit.online.learner import Steps
+from jaxhmm.fit.online.scan import Steps
 from jaxhmm.fit.result import Fit, describe
 from jaxhmm.models import Model, pieces
 
@@ -79,7 +79,7 @@ def fit_online(
         parts.append(found._replace(history=jax.tree.map(lambda x, kept=kept: x[:, kept] if eqx.is_array(x) else x, found.history)))
     found = online.crop(state, _concatenate(parts), length)
 
-    unvisited, collapsed = state.unstack((state.learners.unvisited, state.learners.collapsed))
+    unvisited, collapsed = state.unvisited, state.collapsed
     message = "one pass, which has no test of convergence"
     if checks.is_concrete(found, state):
         _require_possible(np.atleast_2d(found.log_probs))

@@ -13,7 +13,8 @@ from jaxhmm import checks, parameters
 from jaxhmm.engine.tiles import LANES
 from jaxhmm.fit.frozen import Frozen, free_mask
 from jaxhmm.fit.online import learner
-from jaxhmm.fit.online.learner import Learner, Options, Steps
+from jaxhmm.fit.online.learner import Learner, Options
+from jaxhmm.fit.online.scan import Steps, scan
 from jaxhmm.fit.online.schedule import WORD, Clock, Schedule
 from jaxhmm.fit.steps import Totals
 from jaxhmm.models import Model, data, pieces
@@ -36,7 +37,7 @@ class State(eqx.Module):
     @property
     def model(self) -> Any:
         """The estimate: the average of the parameters, or the newest if there is no averaging."""
-        return self.unstack(self.learners.average)
+        return self.unstack(self.learners.model if self.schedule.average is False else self.learners.average[0])
 
     @property
     def latest(self) -> Any:
@@ -51,7 +52,20 @@ class State(eqx.Module):
     @property
     def totals(self) -> Totals:
         """The running average of the expected statistics, in the form of batch EM's, summed over shared streams."""
-        return self.unstack(eqx.filter_vmap(learner.totals)(self.learners))
+        return self._summary()[0]
+
+    @property
+    def unvisited(self) -> Array:
+        """(K,) which states have too little weight in recent data for their emissions to be updated."""
+        return self._summary()[1]
+
+    @property
+    def collapsed(self) -> Array:
+        """(K,) which states' spread is held at its floor."""
+        return self._summary()[2]
+
+    def _summary(self) -> Any:
+        return self.unstack(_summarise(self.learners))
 
     def unstack(self, tree: Any) -> Any:
         return tree if self.independent and self.streams is not None else _index(tree, 0)
@@ -74,7 +88,7 @@ def init(
         checks.count("streams", streams, least=1)
     schedule = Schedule(step_sizes, warmup, average, update_every)
     groups, members = (streams or 1, 1) if independent else (1, streams or 1)
-    learners, clock = _start(model, model.shape and groups, members)
+    learners, clock = _start(model, model.shape and groups, members, average is not False)
     free = free_mask(model, frozen, also=["initial"])
     return State(learners, clock, schedule, free, bool(hold_unvisited), streams, bool(independent))
 
@@ -161,11 +175,11 @@ def _index(tree: Any, index: Any, abstract: bool = False) -> Any:
 
 
 @eqx.filter_jit
-def _start(model: Model, groups: int, members: int) -> tuple[Learner, Clock]:
+def _start(model: Model, groups: int, members: int, average: bool) -> tuple[Learner, Clock]:
     model = parameters.cast(model, checks.float_type(*parameters.floats(model)))
     model = model.replace(initial=model.initial + jnp.where(parameters.is_valid(model), 0, jnp.nan).astype(model.initial.dtype))
     like = Batch(jnp.ones((1, *model.emissions.event_shape), model.initial.dtype))
-    one = learner.start(model, like, members), Clock(*jnp.zeros(3, jnp.int32))
+    one = learner.start(model, like, members, average), Clock(*jnp.zeros(3, jnp.int32))
     return jax.tree.map(lambda x: jnp.broadcast_to(x, (groups, *x.shape)) if eqx.is_array(x) else x, one)
 
 
@@ -176,5 +190,10 @@ def _advance(shared: tuple[Schedule, Options], work: tuple[Learner, Clock, Batch
     batch = parameters.cast(batch, dtype)
     batch = batch._replace(y=jnp.where((batch.lengths < 0).reshape(*batch.lengths.shape, *(1,) * (batch.y.ndim - 2)), jnp.inf, batch.y), lengths=jnp.where(batch.lengths < 0, batch.y.shape[2], batch.lengths))
     steps = batch.lengths.max(1)
-    learners, found = learner.scan(learners, batch, schedule.plan(clock, steps, sizes, batch.y.shape[2], dtype), options)
+    learners, found = scan(learners, batch, schedule.plan(clock, steps, sizes, batch.y.shape[2], dtype), options)
     return learners, clock.after(steps, schedule.update_every), found
+
+
+@eqx.filter_jit
+def _summarise(learners: Learner) -> Any:
+    return eqx.filter_vmap(learner.summarise)(learners)
