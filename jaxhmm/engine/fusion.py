@@ -24,7 +24,7 @@ CHUNK_BYTES = 127 * 1024  # jax 0.12 does not fuse a loop that touches larger ar
 
 # A kernel cannot call into XLA's runtime, as matrix products, scatters, sorts and long reductions do.
 SELF_CONTAINED = {*unrolling.ELEMENTWISE, *unrolling.MOVES, *unrolling.CALLS} | {
-    *("bitcast_convert_type", "checkpoint", "clamp", "cond", "dynamic_slice", "dynamic_update_slice", "gather"),
+    *("checkpoint", "clamp", "cond", "dynamic_slice", "dynamic_update_slice", "gather"),
     *("pad", "remat2", "rev", "scan", "split", "tile", "unstack", "while"),
 }
 LONGEST_REDUCTION, LARGEST_REDUCED = 32, 2048

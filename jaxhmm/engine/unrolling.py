@@ -75,7 +75,8 @@ def unroll(function: Callable[..., Any]) -> Callable[..., Any]:
         traced, outputs = jax.make_jaxpr(function, return_shape=True)(*shapes)
         entries = jax.tree.leaves(arguments, is_leaf=lambda x: isinstance(x, Entries))
         results = _evaluate(traced, *(_objects(x.leaves).reshape(x.shape) for x in entries))
-        return jax.tree.unflatten(jax.tree.structure(outputs), [Entries(list(map(jnp.asarray, x.flat)), x.shape) for x in results])
+        results = [Entries([jnp.asarray(entry) for entry in x.flat], x.shape) for x in results]
+        return jax.tree.unflatten(jax.tree.structure(outputs), results)
 
     return unrolled
 

@@ -56,22 +56,26 @@ def maximise(model: Model, summary: Summary, plan: Plan, streams: int, options: 
     return new, _derive(new)
 
 
-def average(model: Model, running: tuple[Model, Model], share: Array) -> tuple[Model, Model]:
+def average(model: Model, running: tuple[Model, Model], share: Array, free: Any) -> tuple[Model, Model]:
     """Compensated summation: after 2**24 steps, float32 would round each increment away."""
 
-    def each(function: Any, *trees: Any) -> Any:
-        return parameters.map_parameters(lambda _, __, *x: function(*x), *trees)
+    def add(new: Array, mean: Array, error: Array, free: Any) -> tuple[Array, Array]:
+        if free is False:
+            return mean, error
+        increment = share * (new - mean - error) + error
+        after = jnp.where(share == 1, new, mean + increment)
+        return after, jnp.where(share == 1, 0, increment - (after - mean))
 
-    mean, error = running
-    increment = each(lambda new, mean, error: share * (new - mean - error) + error, model, mean, error)
-    after = each(lambda new, mean, step: jnp.where(share == 1, new, mean + step), model, mean, increment)
-    return after, each(lambda after, mean, step: jnp.where(share == 1, 0, step - (after - mean)), after, mean, increment)
+    leaves, structure = jax.tree.flatten(model)
+    pairs = map(add, leaves, *map(structure.flatten_up_to, (*running, free)))
+    mean, error = map(structure.unflatten, zip(*pairs, strict=True))
+    return mean, error
 
 
 def summarise(learner: Learner) -> tuple[steps.Totals, Array, Array]:
     """The statistics, and which states are unvisited and which collapsed."""
     model, streams = learner.model, len(learner.streams.started)
-    summary = jax.tree.map(lambda x: x.sum(0), jax.vmap(stream.summarise)(learner.streams))
+    summary = jax.tree.map(lambda x: x.sum(0), jax.vmap(stream.summarise, (None, 0))(processes.of(model), learner.streams))
     unvisited = summary.sums.weight <= _enough(model, summary.newest / streams)
     return _totals(model, summary), unvisited, model.emissions.floored(1.01 * summary.spread / streams)[1]
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxhmm.engine import Dynamics, logspace
 from jaxhmm.engine.loops import fastest, same
@@ -19,41 +19,61 @@ from jaxhmm.models import HSMM, Model
 MOST_POSITIONS = 4096  # the statistics of an HSMM grow as the square of states times durations
 
 
-class Prediction(NamedTuple):
-    """Each position has the weight factor * exp(log_base) before the next observation."""
+class Step(NamedTuple):
+    """An observation whose probability is evidence * exp(peak). If `peak` is -inf, it was taken as missing."""
 
-    log_base: Array
-    factor: Any
-    carry: Callable[[Array], Array]  # statistics given the last position, to those given the next
-    moves: Any  # the moves that this step makes, given the next position
+    belief: Any
+    peak: Array
+    evidence: Array
+    carry: Callable[[Array], Array]  # statistics given the last position, to those given the new one
+    moves: Any  # the moves that this step made, given the new position
+
+
+class Prediction(NamedTuple):
+    """The weights joint[i, j] * exp(shift[j]) of the last state and the next; their sums over i are `total`."""
+
+    joint: Array
+    total: Array
+    shift: Array
 
 
 class Markov(NamedTuple):
+    """Its belief is the filter, and the same as mantissa * exp(scale), which keeps a state that is far behind."""
+
     initial: Array
     transitions: Array
 
-    @property
-    def positions(self) -> tuple[int, ...]:
-        return self.initial.shape
+    def start(self) -> tuple[Array, ...]:
+        return (jnp.zeros_like(self.initial),) * 3
 
-    @property
-    def lasting(self) -> None:
-        return None
+    def filter(self, belief: tuple[Array, ...]) -> Array:
+        return belief[0]
 
-    def predict(self, log_weights: Array, started: Array) -> Prediction:
-        loops = fastest()
-        # Each column is scaled by its own best source, so none underflows.
-        sources = jnp.where(self.transitions > 0, log_weights[:, None], -jnp.inf)
-        shift = loops.max(same, sources)
-        joint = jnp.exp(sources - logspace.offset(shift)[None]) * self.transitions
-        total = loops.sum(same, joint)
+    def guess(self, belief: tuple[Array, ...]) -> tuple[Prediction, Array]:
+        """A prediction without logarithms, and whether it may have lost something to underflow."""
+        joint = belief[0][:, None] * self.transitions
+        total = fastest().sum(same, joint)
+        info = jnp.finfo(total.dtype)
+        return Prediction(joint, total, jnp.zeros_like(total)), fastest().max(jnp.negative, total) > -(info.tiny**0.5)
+
+    def predict(self, belief: tuple[Array, ...], started: Array) -> Prediction:
+        """The exact prediction, in which each column is scaled by its own best source."""
+        loops, (_, mantissa, scale) = fastest(), belief
+        sources = (logspace.log(mantissa) + scale)[:, None] + logspace.log(self.transitions)
+        shift = lax.stop_gradient(loops.max(same, sources))
+        joint = jnp.exp(sources - logspace.finite(shift)[None])
+        first = logspace.log(self.initial)
+        return Prediction(joint, jnp.where(started, loops.sum(same, joint), 1), jnp.where(started, shift, first))
+
+    def step(self, belief: Any, started: Array, scores: Array, prediction: Prediction) -> Step:
+        joint, total, shift = prediction
         kernel = joint * logspace.divide(1, total)[None]
-        return Prediction(
-            jax.lax.stop_gradient(jnp.where(started, shift, jnp.where(self.initial == 0, -jnp.inf, jnp.zeros_like(shift)))),
-            jnp.where(started, total, self.initial),
-            lambda sums: _mix(kernel, sums),
-            jnp.where(np.eye(len(total), dtype=bool)[:, None, :] & started, kernel.T[:, :, None], 0),
-        )
+        peak, gain = _gain(shift, scores)
+        terms = total * jnp.exp(shift + gain)
+        evidence = fastest().sum(same, terms)
+        norm = logspace.divide(1, evidence)
+        moves = jnp.where(np.eye(len(total), dtype=bool)[:, None, :], kernel.T[:, :, None], 0)
+        return Step((terms * norm, total * norm, shift + gain), peak, evidence, lambda sums: _mix(kernel, sums), moves)
 
     def counts(self, model: Model, moves: Array, unfinished: Array) -> Dynamics:
         return Dynamics(jnp.zeros_like(self.initial), moves)
@@ -74,11 +94,17 @@ class SemiMarkov(NamedTuple):
         staying = jnp.full_like(dynamics.log_initial, -jnp.inf) if dynamics.log_tail is None else dynamics.log_tail[:, 1]
         return cls(*dynamics.without_empty_visits(), *dynamics.duration_weights(dynamics.log_durations.shape[1] - 1), staying)
 
-    @property
-    def positions(self) -> tuple[int, ...]:
-        return self.ending.shape
+    def start(self) -> Array:
+        """The belief is the engine's window: the log-weights of the open segments, without their durations."""
+        return jnp.full_like(self.ending, -jnp.inf)
 
-    def predict(self, window: Array, started: Array) -> Prediction:
+    def filter(self, window: Array) -> Array:
+        return _log_sum((window + self.lasting).ravel())[1].reshape(window.shape)
+
+    def predict(self, window: Array, started: Array) -> None:
+        """There is no shortcut to choose, so `step` does it all."""
+
+    def step(self, window: Array, started: Array, scores: Array, prediction: None) -> Step:
         loops = fastest()
         ends, by_age = _log_sum(window + self.ending)
         starts, by_state = _log_sum(ends[:, None] + self.transitions)
@@ -104,7 +130,11 @@ class SemiMarkov(NamedTuple):
             on_entry(by_state.T[:, None, :] * by_age[None]),
             age(jnp.zeros_like(eye), nothing, eye),
         )
-        return Prediction(jnp.concatenate([aged[:-1], oldest[None]]), None, carry, moves)
+        after = jnp.concatenate([aged[:-1], oldest[None]])
+        predicted = loops.log_sum(same, after + self.lasting)
+        peak, gain = _gain(predicted, scores)
+        evidence = loops.sum(same, jnp.exp(predicted + gain))
+        return Step(after + (gain - logspace.finite(logspace.log(evidence)))[None], peak, evidence, carry, moves)
 
     def counts(self, model: Model, moves: Any, unfinished: Array) -> Dynamics:
         """Unfold empty visits, and share the `unfinished` segment among the durations that it could reach."""
@@ -126,6 +156,12 @@ def of(model: Model) -> Process:
             "give the durations a geometric tail sooner"
         )
     return process
+
+
+def _gain(predicted: Array, scores: Array) -> tuple[Array, Array]:
+    """The best of `predicted + scores`, and the scores less that; or 0 in their place if none is possible."""
+    peak = lax.stop_gradient(fastest().max(jnp.add, predicted, scores))
+    return peak, jnp.where(peak == -jnp.inf, 0, scores - logspace.finite(peak))
 
 
 def _log_sum(terms: Array) -> tuple[Array, Array]:

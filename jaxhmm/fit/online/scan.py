@@ -72,7 +72,7 @@ def scan(learners: Learner, batch: Batch, plan: Plan, options: Options) -> tuple
 
     carry, found = lax.scan(lambda *x: run(*x, masks), carry, jax.tree.map(cut, inputs))
     history = found.history and eqx.combine(join(found.history, 1), rest.model)
-    return eqx.combine(carry, rest), Steps(*join(found[:2], 2), history)
+    return eqx.combine(carry, rest), Steps(join(found.log_probs, 2).log(), join(found.filter, 2), history)
 
 
 def _step(rest: Learner, flags: Options, form: Callable[..., Any], masks: Any, carry: Learner, inputs: Any) -> Any:
@@ -86,10 +86,15 @@ def _step(rest: Learner, flags: Options, form: Callable[..., Any], masks: Any, c
     def per_stream(function: Callable[..., Any], shared: Any, *own: Any) -> Any:
         return jax.vmap(jax.vmap(form(function), (None, *(0,) * len(own))))(shared, *own)
 
-    def expect(shared: Any, before: stream.Stream, now: Batch) -> Any:
+    def expect(shared: Any, before: stream.Stream, now: Batch, prediction: Any) -> Any:
         model, process, plan = whole(shared[0]), *shared[1:]
-        after, log_prob = stream.advance(model, process or processes.of(model), before, now, plan)
-        return after, log_prob, after.filter.reshape(-1, model.num_states).sum(0) if flags.filter else None
+        process = process or processes.of(model)
+        after, evidence = stream.advance(model, process, before, now, plan, prediction)
+        law = fastest().sum(same, jnp.atleast_2d(process.filter(after.belief))) if flags.filter else None
+        return after, evidence, law
+
+    def summarise(shared: Any, one: stream.Stream) -> stream.Summary:
+        return stream.summarise(shared[1] or processes.of(shared[0]), one)
 
     def maximise(model: Any, summary: stream.Summary, plan: Plan, masks: Any) -> Any:
         return eqx.filter(learner.maximise(whole(model), summary, plan, count, eqx.combine(masks, flags)), eqx.is_array)
@@ -98,17 +103,25 @@ def _step(rest: Learner, flags: Options, form: Callable[..., Any], masks: Any, c
         return stream.rebase(*(whole(model).emissions for model in models), before)
 
     def update() -> Any:
-        summaries = per_stream(lambda _, one: stream.summarise(one), None, streams)
+        summaries = per_stream(summarise, (model, process), streams)
         summary = jax.tree.map(lambda x: fastest().sum(same, x.swapaxes(0, 1)), summaries)
-        new, process = jax.vmap(form(maximise), (0, 0, 0, None))(model, summary, plan, masks)
-        return new, process, per_stream(rebase, (model, new), streams)
+        new, derived = jax.vmap(form(maximise), (0, 0, 0, None))(model, summary, plan, masks)
+        return new, derived, per_stream(rebase, (model, new), streams)
 
-    streams, log_probs, filtered = per_stream(expect, (model, process, plan), streams, now)
+    prediction = None
+    if process is None:
+        guess, doubtful = per_stream(lambda model, one: processes.of(model).guess(one.belief), model, streams)
+        prediction = fastest().unless(
+            jax.tree.leaves(doubtful)[0],
+            lambda: guess,
+            lambda: per_stream(lambda model, one: processes.of(model).predict(one.belief, one.started), model, streams),
+        )
+    streams, log_probs, filtered = per_stream(expect, (model, process, plan), streams, now, prediction)
     if flags.sparse_updates:
         due = fastest().max(same, jax.tree.leaves(plan.maximise)[0].astype(jnp.float32)) > 0
         model, process, streams = lax.cond(due, update, lambda: (model, process, streams))
     else:
         model, process, streams = update()
     if average is not None:
-        average = jax.vmap(form(learner.average))(model, average, plan.averaging)
+        average = jax.vmap(form(lambda *x: learner.average(*x, flags.free)))(model, average, plan.averaging)
     return Learner(model, process, average, streams), Steps(log_probs, filtered, model if flags.history else None)

@@ -83,7 +83,7 @@ class Schedule(eqx.Module):
     def plan(self, clock: Clock, steps: Array, sizes: Array | None, length: int, dtype: Any) -> Plan:
         t = clock.times(length, dtype)
         exact = clock._ahead(jnp.where(clock.high > 0, WORD, clock.low), length)  # t, as long as it is below 2**30
-        sizes = jnp.where(exact <= max(self.warmup, 1), 1 / t, t**DEFAULT_EXPONENT if sizes is None else sizes)
+        sizes = jnp.where(exact <= max(self.warmup, 1), 1 / t, jnp.exp(DEFAULT_EXPONENT * jnp.log(t)) if sizes is None else sizes)
         if isinstance(self.average, bool):
             averaging = 2 / (t + 1) if self.average else jnp.ones_like(t)
         else:

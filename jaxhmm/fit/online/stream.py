@@ -29,8 +29,7 @@ class Sums(NamedTuple):
 class Stream(NamedTuple):
     """All that is kept of one stream's past."""
 
-    log_weights: Array  # of each position, in logarithms so that one far behind can still win
-    filter: Array  # the same as probabilities
+    belief: Any  # the process's form of the filter
     started: Array
     sums: Sums  # given each position, along their first axes
     newest: Array  # the weight of the last observation in the sums
@@ -38,53 +37,53 @@ class Stream(NamedTuple):
     spread: Array
 
 
+class Evidence(NamedTuple):
+    """An observation's probability. Its logarithm is quicker to take for a whole chunk, after the scan."""
+
+    factor: Array
+    log_scale: Array
+
+    def log(self) -> Array:
+        return logspace.log(self.factor) + self.log_scale
+
+
 def start(model: Model, process: Process, like: Batch) -> Stream:
     """An empty stream, whose observations will have the shapes of the one in `like`."""
-    dtype = model.initial.dtype
-    never, zero = jnp.full(process.positions, -jnp.inf, dtype), jnp.zeros(model.emissions.event_shape, dtype)
+    dtype, belief, no = model.initial.dtype, process.start(), jnp.array(False)
 
     def fresh() -> Sums:
-        moves = process.predict(never, jnp.array(False)).moves
-        return Sums(moves, *_emitted(model.emissions, like, jnp.array(True), never.shape))
+        moves = process.step(belief, no, model.initial, process.predict(belief, no)).moves
+        return Sums(moves, *_emitted(model.emissions, like, no, process.filter(belief).shape))
 
     sums = jax.tree.map(lambda x: jnp.zeros(x.shape, dtype), jax.eval_shape(fresh))
-    return Stream(never, jnp.zeros_like(never), jnp.array(False), sums, jnp.zeros((), dtype), zero, zero)
+    zero = jnp.zeros(model.emissions.event_shape, dtype)
+    return Stream(belief, no, sums, jnp.zeros((), dtype), zero, zero)
 
 
-def advance(model: Model, process: Process, stream: Stream, now: Batch, plan: Plan) -> tuple[Stream, Array]:
-    """Take in one observation, and give its log-probability. `now` has N = 1, and its `lengths` is False in padding."""
-    loops, active, rank = fastest(), now.lengths, stream.filter.ndim
-    log_base, factor, carry, moves = process.predict(stream.log_weights, stream.started)
+def advance(model: Model, process: Process, stream: Stream, now: Batch, plan: Plan, prediction: Any) -> tuple[Stream, Evidence]:
+    """Take in one observation. `now` has N = 1, and its `lengths` is False in padding."""
+    active = now.lengths
     scores = model.scores(now.map_positions(lambda x: x[None])._replace(lengths=None))[0, 0]
-    scores = scores.reshape((1,) * (rank - 1) + scores.shape)
-    visible = log_base if process.lasting is None else log_base + process.lasting
-
-    peak = _reduce(loops.max, visible + scores, rank)
-    possible = peak != -jnp.inf
-    peak = logspace.offset(peak)
-    gain = jnp.where(possible, scores - peak, 0)
-    terms = jnp.exp(visible + gain) if factor is None else factor * jnp.exp(visible + gain)
-    evidence = _reduce(loops.sum, terms, rank)
-    log_evidence = jnp.log(jnp.where(evidence == 0, 1, evidence))
-    log_weights = (log_base if factor is None else log_base + logspace.log(factor)) + (gain - log_evidence)
+    step = process.step(stream.belief, stream.started, scores, prediction)
 
     def blend(old: Array, new: Array) -> Array:
-        carried = jnp.where(active, carry(old), old)
+        carried = jnp.where(active, step.carry(old), old)
         return carried + plan.step_size * (new - carried)
 
-    moves = jax.tree.map(lambda x: jnp.where(active, x, 0), moves)
-    fresh = Sums(moves, *_emitted(model.emissions, now, active & possible, terms.shape))
+    moves = jax.tree.map(lambda x: jnp.where(active, x, 0), step.moves)
+    fresh = Sums(moves, *_emitted(model.emissions, now, active & (step.peak != -jnp.inf), stream.sums.weight.shape[:-1]))
     deviation = jnp.where(active & ~model.emissions.is_missing(now.y[0]), now.y[0] - stream.mean, 0)
     after = Stream(
-        jnp.where(active, log_weights, stream.log_weights),
-        jnp.where(active, terms * logspace.divide(1, evidence), stream.filter),
+        jax.tree.map(lambda new, old: jnp.where(active, new, old), step.belief, stream.belief),
         stream.started | active,
         jax.tree.map(blend, stream.sums, fresh),
         jnp.where(active, plan.step_size, (1 - plan.step_size) * stream.newest),
         stream.mean + plan.uniform * deviation,
         (1 - plan.uniform) * (stream.spread + plan.uniform * deviation**2),
     )
-    return after, jnp.where(active, jnp.where(possible, peak + log_evidence, -jnp.inf), 0)
+    # A maximum may pass over a NaN score, but this sum does not.
+    poison = jnp.where(jnp.isnan(fastest().sum(same, scores)), jnp.nan, step.peak)
+    return after, Evidence(jnp.where(active, step.evidence, 1), jnp.where(active, poison, 0))
 
 
 class Summary(NamedTuple):
@@ -96,19 +95,19 @@ class Summary(NamedTuple):
     newest: Array
 
 
-def summarise(stream: Stream) -> Summary:
-    def expect(sums: Array) -> Array:
-        for _ in range(stream.filter.ndim - 1):
-            sums = sums.reshape(-1, *sums.shape[2:])
-        return fastest().sum(jnp.multiply, sums, stream.filter.ravel())
+def summarise(process: Process, stream: Stream) -> Summary:
+    law = process.filter(stream.belief)
 
-    return Summary(jax.tree.map(expect, stream.sums), stream.newest * stream.filter, stream.spread, stream.newest)
+    def expect(sums: Array) -> Array:
+        return fastest().sum(jnp.multiply, sums.reshape(law.size, *sums.shape[law.ndim :]), law.ravel())
+
+    return Summary(jax.tree.map(expect, stream.sums), stream.newest * law, stream.spread, stream.newest)
 
 
 def rebase(old: Emission, new: Emission, stream: Stream) -> Stream:
     """The stream, with its statistics relative to `new` parameters."""
     convert: Callable[..., Any] = lambda *sums: old.rebase(*sums, new)  # noqa: E731
-    for _ in stream.filter.shape:
+    for _ in stream.sums.weight.shape[:-1]:
         convert = jax.vmap(convert)
     return stream._replace(sums=stream.sums._replace(statistics=convert(*stream.sums[1:])))
 
@@ -123,9 +122,3 @@ def _emitted(emissions: Emission, now: Batch, used: Array, positions: tuple[int,
         return jnp.broadcast_to(jnp.where(own, x[None], 0), positions + x.shape)
 
     return jax.tree.map(given_state, totals)
-
-
-def _reduce(over_rows: Callable[..., Array], x: Array, rank: int) -> Array:
-    for _ in range(rank):
-        x = over_rows(same, x)
-    return x
