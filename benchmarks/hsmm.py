@@ -44,7 +44,10 @@ def compare(table: Table, shape: tuple[int, int, int, int], apart: float, zeros:
     expect, decode = mhsmm(model, y, float(forward.result.sum()))
     expect["textbook"] = backward.seconds
 
-    for work, call in {"log_prob": jh.HSMM.log_prob, "jit(vmap(log_prob))": jax.jit(jax.vmap(jh.HSMM.log_prob, (None, 0)))}.items():
+    for work, call in {
+        "log_prob": jh.HSMM.log_prob,
+        "jit(vmap(log_prob))": jax.jit(jax.vmap(jh.HSMM.log_prob, (None, 0))),
+    }.items():
         timing = measure(lambda call=call: call(model, y))
         np.testing.assert_allclose(timing.result, forward.result, rtol=1e-3)  # the textbook drifts in float32
         table.add(work + kind, case, timing, {"textbook": forward.seconds})

@@ -87,4 +87,9 @@ def main() -> None:
         if theirs:
             assert np.nanmedian(abs(plain.result.model.emissions.variance - np.array(theirs.result))) < 1e-3
         table.add(f"as published, {shape[0]} streams", str(shape), plain, peers)
-        table.add(f"defaults, {shape[0]} streams", str(shape), measure(lambda y=y: jh.fit_online(start, y, independent=True)), peers)
+        table.add(
+            f"defaults, {shape[0]} streams",
+            str(shape),
+            measure(lambda y=y: jh.fit_online(start, y, independent=True)),
+            peers,
+        )

@@ -13,10 +13,15 @@ def hsmm(states: int, longest: int, apart: float, zeros: bool = False) -> jh.HSM
     steps = np.arange(longest + 1)
     probs = rng.gamma(2.0, size=(states, longest + 1)) * (steps > 0)
     if zeros:
-        least, greatest = rng.integers(2, longest // 3 + 3, (states, 1)), rng.integers(longest // 2, longest + 1, (states, 1))
+        least, greatest = (
+            rng.integers(2, longest // 3 + 3, (states, 1)),
+            rng.integers(longest // 2, longest + 1, (states, 1)),
+        )
         probs *= (steps >= np.minimum(least, greatest)) & (steps <= greatest)
     durations = jh.durations.Table(probs / probs.sum(1, keepdims=True))
-    return jh.HSMM(np.full(states, 1 / states), transitions / transitions.sum(1, keepdims=True), durations, _levels(states, apart))
+    return jh.HSMM(
+        np.full(states, 1 / states), transitions / transitions.sum(1, keepdims=True), durations, _levels(states, apart)
+    )
 
 
 def hmm(states: int, apart: float) -> jh.HMM:

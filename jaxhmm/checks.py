@@ -48,7 +48,9 @@ def shape(name: str, value: Any, *options: tuple[int | str, ...]) -> None:
     """Raise an error unless `value` has one of these shapes, in which a string stands for any size but 0."""
     found = np.shape(value)
     for option in options:
-        if len(option) == len(found) and all(n > 0 if isinstance(m, str) else n == m for n, m in zip(found, option, strict=True)):
+        if len(option) == len(found) and all(
+            n > 0 if isinstance(m, str) else n == m for n, m in zip(found, option, strict=True)
+        ):
             return
     wanted = " or ".join(str(option).replace("'", "") for option in options)
     raise ValueError(f"{name} must have shape {wanted}, got {found}")

@@ -44,7 +44,9 @@ class Parameters(eqx.Module):
 
     def __check_init__(self) -> None:
         declared = {f.name: f.metadata["constraint"] for f in dataclasses.fields(self) if "constraint" in f.metadata}
-        arrays = {name: getattr(self, name) for name in declared if not isinstance(getattr(self, name), eqx.Module | None)}
+        arrays = {
+            name: getattr(self, name) for name in declared if not isinstance(getattr(self, name), eqx.Module | None)
+        }
         for name, value in arrays.items():
             checks.numbers(name, value)
         self.check_shapes()
@@ -66,7 +68,9 @@ class Parameters(eqx.Module):
         return new
 
 
-def map_parameters(function: Callable[..., Any], tree: Any, *others: Any, constraint: Constraint = REAL, unit: Any = 1) -> Any:
+def map_parameters(
+    function: Callable[..., Any], tree: Any, *others: Any, constraint: Constraint = REAL, unit: Any = 1
+) -> Any:
     """`function(constraint, unit, value, *other values)` for each float array of a model, in the model's structure."""
     if not isinstance(tree, Parameters):
 

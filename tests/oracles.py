@@ -129,7 +129,12 @@ def path_weight(model, scores, path, ends):
     states, durations = np.asarray(path)[stops - 1], np.diff(stops, prepend=0)
     assert np.array_equal(np.repeat(states, durations), path)
     segments = ending[states[:-1], durations[:-1]].sum() + closing[states[-1], durations[-1]]
-    return initial[states[0]] + transitions[states[:-1], states[1:]].sum() + segments + scores[np.arange(len(path)), path].sum()
+    return (
+        initial[states[0]]
+        + transitions[states[:-1], states[1:]].sum()
+        + segments
+        + scores[np.arange(len(path)), path].sum()
+    )
 
 
 def assert_inference(model, y, tolerance, oracle=recursion):
@@ -146,5 +151,7 @@ def assert_inference(model, y, tolerance, oracle=recursion):
     if expected.best == -np.inf:
         assert (best.path == -1).all()
     elif len(y):
-        np.testing.assert_allclose(path_weight(model, scores, np.asarray(best.path), np.asarray(best.ends)), expected.best, **close)
+        np.testing.assert_allclose(
+            path_weight(model, scores, np.asarray(best.path), np.asarray(best.ends)), expected.best, **close
+        )
     return expected

@@ -67,14 +67,18 @@ def test_geometric_durations_make_an_hmm(rng):
     plain = jh.HMM([0.3, 0.7], [[0.9, 0.1], [0.4, 0.6]], emissions)
     y = rng.poisson(2.0, 60)
     oracles.assert_inference(semi, y, 1e-10)
-    for ours, theirs in zip((*semi.posterior(y), *semi.viterbi(y)), (*plain.posterior(y), *plain.viterbi(y)), strict=True):
+    for ours, theirs in zip(
+        (*semi.posterior(y), *semi.viterbi(y)), (*plain.posterior(y), *plain.viterbi(y)), strict=True
+    ):
         np.testing.assert_allclose(ours, theirs, atol=1e-12)
 
 
 def test_matches_mhsmm():
     reference = json.loads((Path(__file__).parent / "data/hsmm.json").read_text())
     emissions = jh.emissions.Gaussian(reference["mean"], reference["variance"])
-    model = jh.HSMM(reference["initial"], reference["transitions"], jh.durations.Table(reference["durations"]), emissions)
+    model = jh.HSMM(
+        reference["initial"], reference["transitions"], jh.durations.Table(reference["durations"]), emissions
+    )
     posterior, best = model.posterior(reference["y"]), model.viterbi(reference["y"])
     assert model.log_prob(reference["y"]) == pytest.approx(reference["log_prob"], abs=1e-8)
     np.testing.assert_allclose(posterior.states, reference["states"], rtol=0, atol=1e-8)
@@ -107,7 +111,9 @@ def test_a_different_transition_matrix_at_each_step(kind, rng):
 
     counts = jax.grad(jh.engine.log_prob)(dynamics, scores).log_transitions
     direction = rng.normal(size=moves.shape)
-    up, down = (oracles.enumerate_segmentations(model, scores, moves=moves * np.exp(h * direction)) for h in (1e-6, -1e-6))
+    up, down = (
+        oracles.enumerate_segmentations(model, scores, moves=moves * np.exp(h * direction)) for h in (1e-6, -1e-6)
+    )
     np.testing.assert_allclose((counts * direction).sum(), (up.log_prob - down.log_prob) / 2e-6, rtol=1e-6)
 
 

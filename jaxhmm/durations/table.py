@@ -27,7 +27,9 @@ class Table(Duration):
     def check_shapes(self) -> None:
         checks.shape("probs", self.probs, ("K", "D + 1"))
         if not 1 <= self.probs.shape[1] - 1 <= MAX_DURATION:
-            raise ValueError(f"probs must have columns for 0 to D steps, with 1 <= D <= {MAX_DURATION}, got {self.probs.shape}")
+            raise ValueError(
+                f"probs must have columns for 0 to D steps, with 1 <= D <= {MAX_DURATION}, got {self.probs.shape}"
+            )
         if self.tail is not None:
             checks.shape("tail", self.tail, self.probs.shape[:1])
 

@@ -69,7 +69,7 @@ class Emission(Parameters):
 
     def supports(self, y: Any) -> Any:
         """Which entries of a NumPy or JAX array can be observations."""
-        return abs(y) < np.inf
+        return (y > -np.inf) & (y < np.inf)
 
     def is_missing(self, y: Any) -> Any:
         """Which entries of a NumPy or JAX array are missing."""

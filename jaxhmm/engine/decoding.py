@@ -27,7 +27,10 @@ class Ring(NamedTuple):
         if lingering is not None:
             oldest = lax.dynamic_index_in_dim(self.rows, slot, keepdims=False, allow_negative_indices=False)
             stays = tail + lingering[1] > oldest
-            tail, duration = jnp.where(stays, tail + lingering[1], oldest), jnp.where(stays, duration, len(self.rows)) + 1
+            tail, duration = (
+                jnp.where(stays, tail + lingering[1], oldest),
+                jnp.where(stays, duration, len(self.rows)) + 1,
+            )
         rows = lax.dynamic_update_index_in_dim(self.rows, starts, slot, 0, allow_negative_indices=False)
         return Ring(rows, slot, tail, duration)
 
@@ -104,10 +107,14 @@ def _decode(loops: Loops, weights: Weights, scores: Scores) -> Output:
         _, before, duration = best_state(previous, column, one if durations is None else durations)
         begins = left == 1
         ends = begins if size else before != state
-        return (jnp.where(begins, before, state), jnp.where(begins, duration, left - 1), ends), Scores(state + 1, is_end)
+        return (jnp.where(begins, before, state), jnp.where(begins, duration, left - 1), ends), Scores(
+            state + 1, is_end
+        )
 
     ring = Ring(jnp.broadcast_to(never, (size, *never.shape)), jnp.int32(0), never, one) if size else None
-    (last, durations, ring, scale), trace = _over_positions(loops, forward, (never, one, ring, Scale.start(never)), scores)
+    (last, durations, ring, scale), trace = _over_positions(
+        loops, forward, (never, one, ring, Scale.start(never)), scores
+    )
     closing = weights.closing
     if ring:
         last, durations = ring.best(loops, Unrolled.of(closing, size))

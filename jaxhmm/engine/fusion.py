@@ -79,7 +79,6 @@ def _is_self_contained(jaxpr: Any) -> bool:
             if math.prod(shape) > LARGEST_REDUCED or any(shape[i] > LONGEST_REDUCTION for i in equation.params["axes"]):
                 return False
         elif equation.primitive.name not in SELF_CONTAINED:
-            print("UNFUSED", equation.primitive.name)
             return False
         if not all(map(_is_self_contained, jax.extend.core.jaxprs_in_params(equation.params))):
             return False

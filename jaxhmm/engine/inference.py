@@ -10,10 +10,10 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxhmm import checks
+from jaxhmm.engine.decoding import decode
 from jaxhmm.engine.dynamics import Dynamics
 from jaxhmm.engine.lattice import Lattice, Scores
 from jaxhmm.engine.likelihood import log_likelihood, posteriors
-from jaxhmm.engine.decoding import decode
 
 
 class Posterior(NamedTuple):

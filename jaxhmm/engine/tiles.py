@@ -123,7 +123,11 @@ def _run_tile(recursion: Recursion, loops: Loops, layout: Layout, lattice: Latti
 
     def resize(x: Array, size: int, fill: float, axes: int) -> Array:
         """Pad or crop the last `axes` axes, which run over states."""
-        return lax.pad(x, jnp.asarray(fill, x.dtype), [(0, size - n, 0) if i >= x.ndim - axes else (0, 0, 0) for i, n in enumerate(x.shape)])
+        return lax.pad(
+            x,
+            jnp.asarray(fill, x.dtype),
+            [(0, size - n, 0) if i >= x.ndim - axes else (0, 0, 0) for i, n in enumerate(x.shape)],
+        )
 
     def shift(x: Array, by: Array, size: int) -> Array:
         """`size` positions of each sequence, delayed `by` some and filled with zeros."""
@@ -147,11 +151,15 @@ def _run_tile(recursion: Recursion, loops: Loops, layout: Layout, lattice: Latti
     def convert(arrays: Any, function: Callable[..., Array]) -> Any:
         return arrays and type(arrays)(
             *(
-                None if x is None else function(x, 2 if name in ("transitions", "arrivals") else 1, type(arrays) is Scores)
+                None
+                if x is None
+                else function(x, 2 if name in ("transitions", "arrivals") else 1, type(arrays) is Scores)
                 for name, x in zip(arrays._fields, arrays, strict=True)
             )
         )
 
-    scores = convert(lattice.scores, enter)._replace(first=(jnp.arange(span)[:, None] == first).reshape(*layout.time, -1))
+    scores = convert(lattice.scores, enter)._replace(
+        first=(jnp.arange(span)[:, None] == first).reshape(*layout.time, -1)
+    )
     total, weights, scores = recursion(loops, convert(lattice.weights, enter), scores)
     return total, convert(weights, leave), convert(scores, leave)

@@ -18,11 +18,15 @@ import numpy as np
 from jax import lax
 
 ELEMENTWISE = frozenset(
-    """abs add add_any and atan2 bessel_i0e bessel_i1e ceil convert_element_type cos digamma div eq erf exp exp2 expm1 floor ge gt
-    integer_pow is_finite le lgamma log log1p logistic lt max min mul ne neg not or pow rem round rsqrt select_n sign sin
-    sqrt square stop_gradient sub tanh xor""".split()
+    ["abs", "add", "add_any", "and", "atan2", "bessel_i0e", "bessel_i1e", "ceil", "convert_element_type", "cos", "digamma", "div", "eq", "erf", "exp", "exp2", "expm1", "floor", "ge", "gt", "integer_pow", "is_finite", "le", "lgamma", "log", "log1p", "logistic", "lt", "max", "min", "mul", "ne", "neg", "not", "or", "pow", "rem", "round", "rsqrt", "select_n", "sign", "sin", "sqrt", "square", "stop_gradient", "sub", "tanh", "xor"]
 )
-REDUCTIONS = {"reduce_and": lax.bitwise_and, "reduce_max": lax.max, "reduce_min": lax.min, "reduce_or": lax.bitwise_or, "reduce_sum": lax.add}
+REDUCTIONS = {
+    "reduce_and": lax.bitwise_and,
+    "reduce_max": lax.max,
+    "reduce_min": lax.min,
+    "reduce_or": lax.bitwise_or,
+    "reduce_sum": lax.add,
+}
 CALLS = {"closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr", "jit": "jaxpr"}
 
 
@@ -35,8 +39,12 @@ MOVES: dict[str, Callable[..., Any]] = {
     "concatenate": lambda *x, dimension: np.concatenate(x, dimension),
     "copy": lambda x: x,
     "iota": lambda shape, dimension, dtype, **_: _constants(np.indices(shape, dtype)[dimension]),
-    "reshape": lambda x, new_sizes, dimensions, **_: (x if dimensions is None else x.transpose(dimensions)).reshape(new_sizes),
-    "slice": lambda x, start_indices, limit_indices, strides: x[tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim))],
+    "reshape": lambda x, new_sizes, dimensions, **_: (x if dimensions is None else x.transpose(dimensions)).reshape(
+        new_sizes
+    ),
+    "slice": lambda x, start_indices, limit_indices, strides: x[
+        tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim))
+    ],
     "squeeze": lambda x, dimensions: x.squeeze(dimensions),
     "stack": lambda *x, axis: np.stack(x, axis),
     "transpose": lambda x, permutation: x.transpose(permutation),
@@ -91,14 +99,15 @@ def cost(jaxpr: Any) -> float:
         elif name in ELEMENTWISE or name in REDUCTIONS:
             total += max(x.aval.size for x in equation.invars)
         elif name not in MOVES:
-            print("NOT UNROLLED", name)
             return math.inf
     return total
 
 
 def _evaluate(closed: Any, *arguments: np.ndarray) -> list[np.ndarray]:
     """Evaluate a closed jaxpr on NumPy arrays of objects, each entry of which is a JAX scalar or a NumPy one."""
-    values = dict(zip((*closed.jaxpr.constvars, *closed.jaxpr.invars), (*map(_constants, closed.consts), *arguments), strict=True))
+    values = dict(
+        zip((*closed.jaxpr.constvars, *closed.jaxpr.invars), (*map(_constants, closed.consts), *arguments), strict=True)
+    )
 
     def read(x: Any) -> np.ndarray:
         return _constants(np.asarray(x.val, x.aval.dtype)) if isinstance(x, jax.extend.core.Literal) else values[x]
@@ -112,7 +121,12 @@ def _evaluate(closed: Any, *arguments: np.ndarray) -> list[np.ndarray]:
         elif name in REDUCTIONS:
             shape = equation.outvars[0].aval.shape
             rows = np.moveaxis(operands[0], options["axes"], range(len(options["axes"]))).reshape(-1, *shape)
-            results = [_each(lambda *x, name=name: functools.reduce(REDUCTIONS[name], x), *(rows[i, ...] for i in range(len(rows))))]
+            results = [
+                _each(
+                    lambda *x, name=name: functools.reduce(REDUCTIONS[name], x),
+                    *(rows[i, ...] for i in range(len(rows))),
+                )
+            ]
         elif name == "select_n":
             results = [_each(_select, *operands)]
         else:
@@ -127,7 +141,9 @@ def _select(which: Any, *cases: Any) -> Any:
 
 def _each(function: Callable[..., Any], *operands: np.ndarray) -> np.ndarray:
     broadcast = np.broadcast_arrays(*operands)
-    return _objects([function(*entries) for entries in zip(*(x.flat for x in broadcast), strict=True)]).reshape(broadcast[0].shape)
+    return _objects([function(*entries) for entries in zip(*(x.flat for x in broadcast), strict=True)]).reshape(
+        broadcast[0].shape
+    )
 
 
 def _objects(entries: list[Any]) -> np.ndarray:

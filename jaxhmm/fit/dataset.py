@@ -40,7 +40,9 @@ class Dataset:
         values = np.zeros(sum(len(piece.rows) for piece in self.pieces))
         for piece, (found, _) in zip(self.pieces, results, strict=True):
             values[piece.rows] = found[: len(piece.rows)]
-        return values, jax.tree.map(lambda *x: np.sum(x, 0, np.float64).astype(self.dtype), *(tree for _, tree in results))
+        return values, jax.tree.map(
+            lambda *x: np.sum(x, 0, np.float64).astype(self.dtype), *(tree for _, tree in results)
+        )
 
     def require_observations(self) -> None:
         if not len(self.observed):

@@ -17,7 +17,11 @@ def free_mask(model: Model, frozen: Frozen, also: Iterable[str] = ()) -> Any:
 
     `frozen` holds dotted names, such as "emissions.mean" or "emissions", or maps them to masks of frozen entries.
     """
-    masks = dict(frozen) if isinstance(frozen, Mapping) else dict.fromkeys([frozen] if isinstance(frozen, str) else frozen, True)
+    masks = (
+        dict(frozen)
+        if isinstance(frozen, Mapping)
+        else dict.fromkeys([frozen] if isinstance(frozen, str) else frozen, True)
+    )
     leaves, structure = jax.tree.flatten_with_path(model)
     names = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in leaves]
     for name in masks:
@@ -29,11 +33,15 @@ def free_mask(model: Model, frozen: Frozen, also: Iterable[str] = ()) -> Any:
         held = np.zeros(value.shape, bool)
         for mask in (np.asarray(mask) for prefix, mask in masks.items() if _covers(prefix, name)):
             if mask.dtype != bool or mask.shape not in (value.shape[:rank] for rank in range(value.ndim + 1)):
-                raise ValueError(f"frozen needs a boolean mask of shape {value.shape}, or of its rows, for {name}; got {mask.dtype} {mask.shape}")
+                raise ValueError(
+                    f"frozen needs a boolean mask of shape {value.shape}, or of its rows, for {name}; got {mask.dtype} {mask.shape}"
+                )
             held |= mask.reshape(mask.shape + (1,) * (value.ndim - mask.ndim))
         return ~held if held.any() and not held.all() else not held.any()
 
-    return structure.unflatten(free(name, x) if eqx.is_inexact_array(x) else x for name, (_, x) in zip(names, leaves, strict=True))
+    return structure.unflatten(
+        free(name, x) if eqx.is_inexact_array(x) else x for name, (_, x) in zip(names, leaves, strict=True)
+    )
 
 
 def _covers(prefix: Any, name: str) -> bool:

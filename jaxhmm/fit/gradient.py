@@ -104,7 +104,16 @@ def _start(optimizer: Any, chart: Chart) -> tuple[Any, Any]:
 
 
 @eqx.filter_jit
-def _update(optimizer: Any, state: Any, offsets: Any, loss: Array, gradient: Any, chart: Chart, batches: list[Batch], count: Array) -> Any:
+def _update(
+    optimizer: Any,
+    state: Any,
+    offsets: Any,
+    loss: Array,
+    gradient: Any,
+    chart: Chart,
+    batches: list[Batch],
+    count: Array,
+) -> Any:
     import optax
 
     def total_loss(offsets: Any) -> Array:

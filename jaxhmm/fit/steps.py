@@ -80,7 +80,10 @@ def m_step(model: Model, totals: Totals, free: Any, spread: Array, least: Any = 
 def restore(old: Any, new: Any, free: Any) -> Any:
     """`new`, with the values of `old` wherever it is not `free`."""
     return parameters.map_parameters(
-        lambda _, __, old, new, free: (new if free else old) if isinstance(free, bool) else jnp.where(free, new, old), old, new, free
+        lambda _, __, old, new, free: (new if free else old) if isinstance(free, bool) else jnp.where(free, new, old),
+        old,
+        new,
+        free,
     )
 
 

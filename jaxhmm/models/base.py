@@ -106,7 +106,8 @@ class Model(Parameters):
 
     def _log_weights(self) -> dict[str, Any]:
         return {
-            "log_initial": logspace.log(self.initial) + jnp.where(parameters.is_valid(self), 0, jnp.nan).astype(self.initial.dtype),
+            "log_initial": logspace.log(self.initial)
+            + jnp.where(parameters.is_valid(self), 0, jnp.nan).astype(self.initial.dtype),
             "log_transitions": logspace.log(self.transitions),
             "log_final": None if self.final is None else logspace.log(self.final),
         }
@@ -124,7 +125,9 @@ def flatten(batch: Batch) -> Batch:
     if batch.lengths is not None:
         padding = checks.in_padding(jnp.asarray(batch.lengths), batch.y.shape[1])
         y = jnp.where(padding.reshape(*padding.shape, *(1,) * (batch.y.ndim - 2)), jnp.nan, batch.y)
-        batch = batch._replace(y=y, inputs=None if batch.inputs is None else jnp.where(padding[..., None], 0, batch.inputs))
+        batch = batch._replace(
+            y=y, inputs=None if batch.inputs is None else jnp.where(padding[..., None], 0, batch.inputs)
+        )
     return batch.map_positions(lambda x: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]))
 
 

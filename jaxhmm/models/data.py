@@ -114,7 +114,9 @@ def _allowed(name: str, value: Any, positions: tuple[int, ...], states: int, len
         checks.require(name, array, (array == 0) | (array == 1), "be a boolean mask")
         return array.astype(bool)
     if array.dtype == bool:
-        raise ValueError(f"{name} must be states, or a mask of shape {(*positions, states)}, got a mask of shape {array.shape}")
+        raise ValueError(
+            f"{name} must be states, or a mask of shape {(*positions, states)}, got a mask of shape {array.shape}"
+        )
     unknown = (array == -1) | checks.namespace(array).isnan(array) | checks.in_padding(lengths, positions[-1])
     mask = unknown[..., None] | (array[..., None] == np.arange(states).reshape((1,) * array.ndim + (-1,)))
     checks.require(name, array, mask.any(-1), f"be states from 0 to {states - 1}, or -1 where unknown")

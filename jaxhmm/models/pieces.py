@@ -87,7 +87,11 @@ def join(results: list[Any], data: Batch, shape: Shape) -> Any:
     on_host = jax.default_backend() == "cpu" and checks.is_concrete(results)
 
     def merge(*parts: Any) -> Any:
-        if len(parts) == 1 and parts[0].shape[:2] == (*batch, length)[: len(batch) + (parts[0].ndim > 1)] and len(batch) == 1:
+        if (
+            len(parts) == 1
+            and parts[0].shape[:2] == (*batch, length)[: len(batch) + (parts[0].ndim > 1)]
+            and len(batch) == 1
+        ):
             return parts[0]
         if on_host:  # NumPy compiles nothing for each new shape
             parts = tuple(np.asarray(x) for x in parts)
@@ -113,7 +117,9 @@ def unpack(results: list[Any], pieces: list[Piece]) -> list[Any]:
 def _split_list(sequences: list[Batch], shape: Shape) -> list[Piece]:
     lengths = np.array([len(x.y) for x in sequences], np.int32)
     pieces = []
-    for padded, group in itertools.groupby(np.argsort(lengths, kind="stable").tolist(), lambda i: _padded_length(int(lengths[i]))):
+    for padded, group in itertools.groupby(
+        np.argsort(lengths, kind="stable").tolist(), lambda i: _padded_length(int(lengths[i]))
+    ):
         members = list(group)
         size = _rows_per_piece(power_of_two(len(members)), padded, shape)
         for start in range(0, len(members), size):

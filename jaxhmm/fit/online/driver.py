@@ -13,7 +13,7 @@ from jaxhmm.fit.online.scan import Steps
 from jaxhmm.fit.result import Fit, describe
 from jaxhmm.models import Model, pieces
 
-CHUNK = 2**21  # observations in one call
+CHUNK = 2**22  # observations in one call
 
 
 def fit_online(
@@ -76,7 +76,11 @@ def fit_online(
         left = batch.lengths if chunks == 1 else np.clip(batch.lengths - start, 0, size)
         state, found = online.advance(state, chunk._replace(lengths=left), filter=False, history=bool(stride))
         kept = slice((-start - 1) % max(stride, 1), length - start, stride)
-        parts.append(found._replace(history=jax.tree.map(lambda x, kept=kept: x[:, kept] if eqx.is_array(x) else x, found.history)))
+        parts.append(
+            found._replace(
+                history=jax.tree.map(lambda x, kept=kept: x[:, kept] if eqx.is_array(x) else x, found.history)
+            )
+        )
     found = online.crop(state, _concatenate(parts), length)
 
     unvisited, collapsed = state.unvisited, state.collapsed
@@ -89,9 +93,11 @@ def fit_online(
 
 def _concatenate(parts: list[Steps]) -> Steps:
     def along(axis: int, trees: list[Any]) -> Any:
-        return jax.tree.map(lambda *x: checks.namespace(x).concatenate(x, axis) if eqx.is_array(x[0]) and x[1:] else x[0], *trees)
+        return jax.tree.map(
+            lambda *x: checks.namespace(x).concatenate(x, axis) if eqx.is_array(x[0]) and x[1:] else x[0], *trees
+        )
 
-    return Steps(along(2, [part.log_probs for part in parts]), None, along(1, [part.history for part in parts]))
+    return Steps(along(1, [part.log_probs for part in parts]), None, along(1, [part.history for part in parts]))
 
 
 def _require_possible(log_probs: np.ndarray) -> None:

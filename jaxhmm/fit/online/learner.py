@@ -75,7 +75,9 @@ def average(model: Model, running: tuple[Model, Model], share: Array, free: Any)
 def summarise(learner: Learner) -> tuple[steps.Totals, Array, Array]:
     """The statistics, and which states are unvisited and which collapsed."""
     model, streams = learner.model, len(learner.streams.started)
-    summary = jax.tree.map(lambda x: x.sum(0), jax.vmap(stream.summarise, (None, 0))(processes.of(model), learner.streams))
+    summary = jax.tree.map(
+        lambda x: x.sum(0), jax.vmap(stream.summarise, (None, 0))(processes.of(model), learner.streams)
+    )
     unvisited = summary.sums.weight <= _enough(model, summary.newest / streams)
     return _totals(model, summary), unvisited, model.emissions.floored(1.01 * summary.spread / streams)[1]
 

@@ -91,8 +91,12 @@ class SemiMarkov(NamedTuple):
     @classmethod
     def of(cls, dynamics: Dynamics) -> "SemiMarkov":
         assert dynamics.log_durations is not None
-        staying = jnp.full_like(dynamics.log_initial, -jnp.inf) if dynamics.log_tail is None else dynamics.log_tail[:, 1]
-        return cls(*dynamics.without_empty_visits(), *dynamics.duration_weights(dynamics.log_durations.shape[1] - 1), staying)
+        staying = (
+            jnp.full_like(dynamics.log_initial, -jnp.inf) if dynamics.log_tail is None else dynamics.log_tail[:, 1]
+        )
+        return cls(
+            *dynamics.without_empty_visits(), *dynamics.duration_weights(dynamics.log_durations.shape[1] - 1), staying
+        )
 
     def start(self) -> Array:
         """The belief is the engine's window: the log-weights of the open segments, without their durations."""
@@ -123,7 +127,10 @@ class SemiMarkov(NamedTuple):
         def on_entry(moves: Array) -> Array:
             return age(moves, jnp.zeros((len(window) - 1, *moves.shape), moves.dtype), jnp.zeros_like(moves))
 
-        eye, nothing = jnp.eye(len(starts), dtype=window.dtype), jnp.zeros((len(window) - 1, *by_state.shape), window.dtype)
+        eye, nothing = (
+            jnp.eye(len(starts), dtype=window.dtype),
+            jnp.zeros((len(window) - 1, *by_state.shape), window.dtype),
+        )
         moves = (
             on_entry(jnp.where(started, 0, eye)),
             on_entry(by_state.T[:, :, None] * eye[:, None, :]),

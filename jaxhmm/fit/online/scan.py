@@ -14,7 +14,7 @@ from jaxhmm.engine.fusion import CHUNK_BYTES, fuse_transformable
 from jaxhmm.engine.loops import fastest, same
 from jaxhmm.fit.online import learner, processes, stream
 from jaxhmm.fit.online.learner import Learner, Options
-from jaxhmm.fit.online.schedule import Plan
+from jaxhmm.fit.online.schedule import Clock, Plan, Schedule
 from jaxhmm.models.data import Batch
 
 MOST_UNROLLED = 2000  # operations in a step: about 3 states
@@ -34,45 +34,77 @@ class Steps(NamedTuple):
     history: Any
 
 
-def scan(learners: Learner, batch: Batch, plan: Plan, options: Options) -> tuple[Learner, Steps]:
-    """`learners` is stacked (G, ...), `batch` is (G, S, T, ...), and `plan` is (G, T)."""
-    length = batch.y.shape[2]
-    active = jnp.arange(length, dtype=jnp.int32)[None, None] < batch.lengths[..., None]
-    batch = batch.map_positions(lambda x: x[:, :, :, None])._replace(lengths=active)
-    inputs = jax.tree.map(lambda x: jnp.moveaxis(x, 2, 0), batch), jax.tree.map(jnp.transpose, plan)
+def scan(
+    learners: Learner, clock: Clock, batch: Batch, sizes: Array | None, schedule: Schedule, options: Options
+) -> tuple[Learner, Clock, Steps]:
+    """`learners` and `clock` are stacked (G, ...), `batch` is (G, S, T, ...), and the step `sizes` are (G, T)."""
+    length, dtype = batch.y.shape[2], batch.y.dtype
     (carry, masks), (rest, flags) = eqx.partition((learners, options), eqx.is_array)
-    step = functools.partial(_step, rest, flags)
+
+    def inputs(clock: Clock, start: Any, size: int) -> tuple[Batch, Plan]:
+        """The `size` steps from `start`, time first. Working by such tiles keeps every array in the cache."""
+        start, done = jnp.minimum(start, length - size), start  # the last tile overlaps the one before
+        index = jnp.arange(size, dtype=jnp.int32) + start
+        active = (index >= done)[:, None, None] & (index[:, None, None] < batch.lengths[None])
+        now = batch.map_positions(
+            lambda x: jnp.moveaxis(lax.dynamic_slice_in_dim(x, start, size, 2), 2, 0)[:, :, :, None]
+        )
+        given = None if sizes is None else lax.dynamic_slice_in_dim(sizes, start, size, 1).T
+        due = (index >= done)[:, None] & (index[:, None] < batch.lengths.max(1)[None])
+        return now._replace(lengths=active), schedule.plan(clock, index[:, None] + 1, due, given, dtype)
+
+    first = jax.tree.map(lambda x: x[0], inputs(clock, 0, 1))
+    run, outputs = _compile(functools.partial(_step, rest, flags), masks, carry, first)
+    step_bytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves((first, outputs)))
+    tiles = -(-length // max(CHUNK_BYTES // step_bytes, 32))
+    size = -(-length // tiles)
+
+    def arrange(found: Steps) -> Steps:
+        """Time second, after the streams or the learners."""
+        per_stream = jax.tree.map(lambda x: x.reshape(len(x), -1, *x.shape[3:]), (found.log_probs.log(), found.filter))
+        return jax.tree.map(lambda x: x.swapaxes(0, 1), Steps(*per_stream, found.history))
+
+    def tile(state: tuple[Learner, Steps], start: Array) -> Any:
+        carry, found = run(state[0], inputs(clock, start, size), masks)
+        begin = jnp.minimum(start, length - size)
+
+        def write(whole: Array, part: Array) -> Array:
+            new = (jnp.arange(size) + begin >= start).reshape(1, size, *(1,) * (part.ndim - 2))
+            part = jnp.where(new, part, lax.dynamic_slice_in_dim(whole, begin, size, 1))
+            return lax.dynamic_update_slice_in_dim(whole, part, begin, 1)
+
+        return (carry, jax.tree.map(write, state[1], arrange(found))), None
+
+    shapes = jax.eval_shape(lambda x: arrange(jax.tree.map(lambda x: x[None], x)), outputs)
+    empty = jax.tree.map(lambda x: jnp.zeros((x.shape[0], length, *x.shape[2:]), x.dtype), shapes)
+    (carry, found), _ = lax.scan(tile, (carry, empty), jnp.arange(0, length, size, dtype=jnp.int32))
+    found = found._replace(history=found.history and eqx.combine(found.history, rest.model))
+    return eqx.combine(carry, rest), clock.after(batch.lengths.max(1), schedule.update_every), found
+
+
+def _compile(step: Callable[..., Any], masks: Any, carry: Learner, first: Any) -> tuple[Callable[..., Any], Steps]:
+    """The scan of `step` over a tile, unrolled if it is small enough, and the shapes of a step's outputs."""
+    costs = []
+
+    def weigh(function: Callable[..., Any]) -> Callable[..., Any]:
+        def weighed(*arguments: Any) -> Any:
+            traced, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
+            costs.append(unrolling.cost(traced.jaxpr))
+            return jax.tree.map(jnp.zeros_like, shapes)
+
+        return weighed
 
     def plain(carry: Learner, inputs: Any, masks: Any) -> Any:
-        return lax.scan(lambda *x: step(same, masks, *x), carry, inputs)
+        return lax.scan(functools.partial(step, same, masks), carry, inputs)
 
     def unrolled(carry: Learner, inputs: Any, masks: Any) -> Any:
         carry = unrolling.scatter(carry._replace(streams=None), 1)._replace(streams=unrolling.scatter(carry.streams, 2))
         inputs = unrolling.scatter(inputs[0], 3), unrolling.scatter(inputs[1], 2)
-        return unrolling.gather(lax.scan(lambda *x: step(unrolling.unroll, unrolling.scatter(masks, 0), *x), carry, inputs))
+        body = functools.partial(step, unrolling.unroll, unrolling.scatter(masks, 0))
+        return unrolling.gather(lax.scan(body, carry, inputs))
 
-    costs: list[float] = []
-
-    def weigh(function: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *x: costs.append(unrolling.cost(jax.make_jaxpr(function)(*x).jaxpr)) or function(*x)  # type: ignore[func-returns-value]
-
-    first = jax.tree.map(lambda x: x[0], inputs)
     _, outputs = jax.eval_shape(functools.partial(step, weigh), masks, carry, first)
-    run = fuse_transformable(unrolled if sum(costs) <= MOST_UNROLLED else plain, plain)
-
-    step_bytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves((first, outputs)))
-    chunks = -(-length // max(CHUNK_BYTES // step_bytes, 32))
-    size = -(-length // chunks)
-
-    def cut(x: Array) -> Array:
-        return jnp.pad(x, [(0, chunks * size - length)] + [(0, 0)] * (x.ndim - 1)).reshape(chunks, size, *x.shape[1:])
-
-    def join(tree: Any, axis: int) -> Any:
-        return jax.tree.map(lambda x: jnp.moveaxis(x.reshape(chunks * size, *x.shape[2:])[:length], 0, axis), tree)
-
-    carry, found = lax.scan(lambda *x: run(*x, masks), carry, jax.tree.map(cut, inputs))
-    history = found.history and eqx.combine(join(found.history, 1), rest.model)
-    return eqx.combine(carry, rest), Steps(join(found.log_probs, 2).log(), join(found.filter, 2), history)
+    return fuse_transformable(unrolled if sum(costs) <= MOST_UNROLLED else plain, plain), outputs
 
 
 def _step(rest: Learner, flags: Options, form: Callable[..., Any], masks: Any, carry: Learner, inputs: Any) -> Any:

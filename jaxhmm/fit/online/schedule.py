@@ -20,16 +20,12 @@ class Clock(NamedTuple):
     low: Array
     phase: Array  # that number modulo `update_every`
 
-    @eqx.filter_jit
-    def times(self, length: int, dtype: Any) -> Array:
-        """The numbers t of the next `length` steps, along a new last axis."""
-        return self.high[..., None].astype(dtype) * WORD + self._ahead(self.low, length).astype(dtype)
+    def time(self, ahead: Any, dtype: Any) -> Array:
+        """The numbers t of the steps that lie `ahead`, (T, 1), of each clock, (G,)."""
+        return self.high[None].astype(dtype) * WORD + (self.low[None] + ahead).astype(dtype)
 
     def after(self, steps: Array, every: int) -> "Clock":
         return Clock(self.high + (self.low + steps) // WORD, (self.low + steps) % WORD, (self.phase + steps) % every)
-
-    def _ahead(self, start: Array, length: int) -> Array:
-        return start[..., None] + jnp.arange(1, length + 1, dtype=jnp.int32).reshape((1,) * start.ndim + (-1,))
 
 
 class Plan(NamedTuple):
@@ -56,7 +52,9 @@ class Schedule(eqx.Module):
                 checks.count(name, value, least)
                 checks.require(name, value, value < WORD, "be below 2**30")
         if not (self.step_sizes is None or callable(self.step_sizes) or np.ndim(self.step_sizes) <= 1):
-            raise ValueError(f"step_sizes must be a number, a vector or a function of t, got shape {np.shape(self.step_sizes)}")
+            raise ValueError(
+                f"step_sizes must be a number, a vector or a function of t, got shape {np.shape(self.step_sizes)}"
+            )
 
     def given_sizes(self, clock: Clock, steps: Any, length: int, dtype: Any) -> Array | None:
         """The user's step sizes for the next `length` steps, of which `steps` count.
@@ -67,7 +65,7 @@ class Schedule(eqx.Module):
             return None
         shape = (*clock.low.shape, length)
         if callable(self.step_sizes):
-            sizes = checks.numbers("step_sizes(t)", self.step_sizes(clock.times(length, dtype)))
+            sizes = checks.numbers("step_sizes(t)", self.step_sizes(_times(clock, length, dtype)))
         elif (sizes := checks.numbers("step_sizes", self.step_sizes)).ndim:
             arrays = checks.namespace(sizes, clock)
             taken = arrays.where(arrays.asarray(clock.high) > 0, WORD, arrays.asarray(clock.low))
@@ -80,14 +78,21 @@ class Schedule(eqx.Module):
         checks.require("step_sizes", sizes, good, "lie between 0 and 1")
         return checks.namespace(good).where(good, sizes, np.nan)
 
-    def plan(self, clock: Clock, steps: Array, sizes: Array | None, length: int, dtype: Any) -> Plan:
-        t = clock.times(length, dtype)
-        exact = clock._ahead(jnp.where(clock.high > 0, WORD, clock.low), length)  # t, as long as it is below 2**30
-        sizes = jnp.where(exact <= max(self.warmup, 1), 1 / t, jnp.exp(DEFAULT_EXPONENT * jnp.log(t)) if sizes is None else sizes)
+    def plan(self, clock: Clock, ahead: Array, active: Array, sizes: Array | None, dtype: Any) -> Plan:
+        """The plan, (T, G), for the steps that lie `ahead`, (T, 1), of the clocks."""
+        t = clock.time(ahead, dtype)
+        exact = jnp.where(clock.high > 0, WORD, clock.low)[None] + ahead  # t, as long as it is below 2**30
+        sizes = jnp.exp(DEFAULT_EXPONENT * jnp.log(t)) if sizes is None else sizes
+        sizes = jnp.where(exact <= max(self.warmup, 1), 1 / t, sizes)
         if isinstance(self.average, bool):
-            averaging = 2 / (t + 1) if self.average else jnp.ones_like(t)
+            averaging = 2 / (t + 1)
         else:
-            averaging = 1 / jnp.maximum(jnp.where(exact < WORD, (exact - self.average).astype(dtype), t - self.average) + 1, 1)
-        maximise = (exact >= self.warmup) & (clock._ahead(clock.phase, length) % self.update_every == 0)
-        active = ~checks.in_padding(steps, length)
+            since = jnp.where(exact < WORD, (exact - self.average).astype(dtype), t - self.average)
+            averaging = 1 / jnp.maximum(since + 1, 1)
+        maximise = (exact >= self.warmup) & ((clock.phase[None] + ahead) % self.update_every == 0)
         return Plan(*(jnp.where(active, x, 0) for x in (sizes, averaging, 1 / t)), maximise & active)
+
+
+@eqx.filter_jit
+def _times(clock: Clock, length: int, dtype: Any) -> Array:
+    return clock.time(jnp.arange(1, length + 1, dtype=jnp.int32)[:, None], dtype).T

@@ -106,7 +106,9 @@ def update(
     """
     batch, streams = as_batch(_index(state.learners.model.emissions, 0, abstract=True), y, lengths, inputs, allowed)
     if streams != state.streams:
-        raise ValueError(f"y must hold the streams that the state was made for, streams={state.streams}, got streams={streams}")
+        raise ValueError(
+            f"y must hold the streams that the state was made for, streams={state.streams}, got streams={streams}"
+        )
     length = batch.y.shape[1]
     if length < SHORT and checks.is_concrete(state, batch):
         batch = batch.map_positions(lambda x: pieces.grow(x, 1, pieces.power_of_two(max(length, 16))))
@@ -121,7 +123,9 @@ def as_batch(emissions: Any, *arguments: Any) -> tuple[Batch, int | None]:
         if not given:
             raise ValueError("y must hold at least one stream, but it is an empty list")
         lengths = np.array([len(x.y) for x in given], np.int32)
-        return jax.tree.map(lambda *x: data.stack(x, len(given), lengths.max()), *given)._replace(lengths=lengths), len(given)
+        return jax.tree.map(lambda *x: data.stack(x, len(given), lengths.max()), *given)._replace(lengths=lengths), len(
+            given
+        )
     rank = given.y.ndim - len(emissions.event_shape)
     if rank > 2:
         raise ValueError(f"y must be one stream or a batch with one axis, got shape {given.y.shape}")
@@ -142,9 +146,12 @@ def advance(state: State, batch: Batch, filter: bool, history: bool) -> tuple[St
     parts = min(pieces.cores(), groups // LANES) if checks.is_concrete(work) and jax.default_backend() == "cpu" else 1
     if parts > 1:
         work, size = jax.device_get(work), -(-groups // parts)
-        rows = [np.arange(i, i + size) % groups for i in range(0, groups, size)]
-        results = jax.device_get(pieces.each(_advance, shared, [_index(work, i) for i in rows]))
-        learners, clock, found = jax.tree.map(lambda *x: jax.device_put(np.concatenate(x)[:groups]) if eqx.is_array(x[0]) else x[0], *results)
+        rows = [
+            slice(i, i + size) if i + size <= groups else np.arange(i, i + size) % groups
+            for i in range(0, groups, size)
+        ]
+        learners, clock, found = zip(*pieces.each(_advance, shared, [_index(work, i) for i in rows]), strict=True)
+        learners, clock, found = _join(learners, groups), _join(clock, groups), _join(found, groups)
     else:
         learners, clock, found = _advance(shared, work)
     return dataclasses.replace(state, learners=learners, clock=clock), found
@@ -153,15 +160,20 @@ def advance(state: State, batch: Batch, filter: bool, history: bool) -> tuple[St
 def crop(state: State, found: Steps, length: int) -> Steps:
     """The first `length` steps, with the axes of the user's data."""
 
-    def cut(x: Any, streams: bool) -> Any:
-        if not eqx.is_array(x):
+    def cut(x: Any, lone: bool) -> Any:
+        if not eqx.is_array(x) or (not lone and x.shape[1] <= length):
             return x
-        array = checks.namespace(x).asarray(x)
-        array = array.reshape(-1, *array.shape[2:]) if streams else array
-        lone = state.streams is None or not (streams or state.independent)
+        array = checks.namespace(x).asarray(x)  # NumPy compiles nothing for each new length
         return jax.device_put(array[0, :length] if lone else array[:, :length])
 
-    return Steps(*jax.tree.map(lambda x: cut(x, True), found[:2]), jax.tree.map(lambda x: cut(x, False), found.history))
+    lone = state.streams is None
+    history = jax.tree.map(lambda x: cut(x, lone or not state.independent), found.history)
+    return Steps(*jax.tree.map(lambda x: cut(x, lone), found[:2]), history)
+
+
+@eqx.filter_jit
+def _join(parts: tuple[Any, ...], rows: int) -> Any:
+    return jax.tree.map(lambda *x: jnp.concatenate(x)[:rows] if eqx.is_array(x[0]) else x[0], *parts)
 
 
 def _without_sizes(schedule: Schedule) -> Schedule:
@@ -177,7 +189,9 @@ def _index(tree: Any, index: Any, abstract: bool = False) -> Any:
 @eqx.filter_jit
 def _start(model: Model, groups: int, members: int, average: bool) -> tuple[Learner, Clock]:
     model = parameters.cast(model, checks.float_type(*parameters.floats(model)))
-    model = model.replace(initial=model.initial + jnp.where(parameters.is_valid(model), 0, jnp.nan).astype(model.initial.dtype))
+    model = model.replace(
+        initial=model.initial + jnp.where(parameters.is_valid(model), 0, jnp.nan).astype(model.initial.dtype)
+    )
     like = Batch(jnp.ones((1, *model.emissions.event_shape), model.initial.dtype))
     one = learner.start(model, like, members, average), Clock(*jnp.zeros(3, jnp.int32))
     return jax.tree.map(lambda x: jnp.broadcast_to(x, (groups, *x.shape)) if eqx.is_array(x) else x, one)
@@ -188,10 +202,10 @@ def _advance(shared: tuple[Schedule, Options], work: tuple[Learner, Clock, Batch
     (schedule, options), (learners, clock, batch, sizes) = shared, work
     dtype = learners.model.initial.dtype
     batch = parameters.cast(batch, dtype)
-    batch = batch._replace(y=jnp.where((batch.lengths < 0).reshape(*batch.lengths.shape, *(1,) * (batch.y.ndim - 2)), jnp.inf, batch.y), lengths=jnp.where(batch.lengths < 0, batch.y.shape[2], batch.lengths))
-    steps = batch.lengths.max(1)
-    learners, found = scan(learners, batch, schedule.plan(clock, steps, sizes, batch.y.shape[2], dtype), options)
-    return learners, clock.after(steps, schedule.update_every), found
+    bad = batch.lengths < 0  # only under tracing, where it must give NaN
+    y = jnp.where(bad.reshape(*bad.shape, *(1,) * (batch.y.ndim - 2)), jnp.inf, batch.y)
+    batch = batch._replace(y=y, lengths=jnp.where(bad, batch.y.shape[2], batch.lengths))
+    return scan(learners, clock, batch, sizes, schedule, options)
 
 
 @eqx.filter_jit

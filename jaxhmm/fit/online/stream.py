@@ -60,7 +60,9 @@ def start(model: Model, process: Process, like: Batch) -> Stream:
     return Stream(belief, no, sums, jnp.zeros((), dtype), zero, zero)
 
 
-def advance(model: Model, process: Process, stream: Stream, now: Batch, plan: Plan, prediction: Any) -> tuple[Stream, Evidence]:
+def advance(
+    model: Model, process: Process, stream: Stream, now: Batch, plan: Plan, prediction: Any
+) -> tuple[Stream, Evidence]:
     """Take in one observation. `now` has N = 1, and its `lengths` is False in padding."""
     active = now.lengths
     scores = model.scores(now.map_positions(lambda x: x[None])._replace(lengths=None))[0, 0]
@@ -71,7 +73,9 @@ def advance(model: Model, process: Process, stream: Stream, now: Batch, plan: Pl
         return carried + plan.step_size * (new - carried)
 
     moves = jax.tree.map(lambda x: jnp.where(active, x, 0), step.moves)
-    fresh = Sums(moves, *_emitted(model.emissions, now, active & (step.peak != -jnp.inf), stream.sums.weight.shape[:-1]))
+    fresh = Sums(
+        moves, *_emitted(model.emissions, now, active & (step.peak != -jnp.inf), stream.sums.weight.shape[:-1])
+    )
     deviation = jnp.where(active & ~model.emissions.is_missing(now.y[0]), now.y[0] - stream.mean, 0)
     after = Stream(
         jax.tree.map(lambda new, old: jnp.where(active, new, old), step.belief, stream.belief),

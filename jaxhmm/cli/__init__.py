@@ -1,0 +1,39 @@
+"""The `jaxhmm` command. Its modules import the library inside each command, so that help appears at once."""
+
+import errno
+import os
+from pathlib import Path
+from typing import Any
+
+import click
+
+from jaxhmm import __version__
+from jaxhmm.cli.ion import ion
+from jaxhmm.cli.polya import polya
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        """Turn bad input into a one-line message. A closed pipe is left to click, which ends quietly."""
+        try:
+            return super().invoke(ctx)
+        except (ValueError, OSError) as error:
+            if getattr(error, "errno", None) == errno.EPIPE:
+                raise
+            raise click.ClickException(str(error)) from None
+
+
+@click.group(cls=_Commands, commands=[ion, polya], context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="jaxhmm")
+def main() -> None:
+    """Hidden Markov and semi-Markov models for poly(A) sites and ion channels.
+
+    Compiled code is kept between runs in a per-user cache folder, which JAX_COMPILATION_CACHE_DIR overrides.
+    """
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jaxhmm")
+    try:
+        cache.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError:
+        return  # a read-only home costs only time
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache))
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")

@@ -1,0 +1,8 @@
+"""`jaxhmm ion`."""
+
+import click
+
+
+@click.group()
+def ion() -> None:
+    """The ion commands."""

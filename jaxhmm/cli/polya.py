@@ -1,0 +1,8 @@
+"""`jaxhmm polya`."""
+
+import click
+
+
+@click.group()
+def polya() -> None:
+    """The polya commands."""
