@@ -1,0 +1,120 @@
+"""The model of a recording as NumPy arrays, which are cheap to take apart, and its hand-over to the library."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxhmm.fit import fit_em
+from jaxhmm.ion.emission import Levels, previous
+from jaxhmm.models import HMM
+
+SLOTS = 8  # models are padded to a multiple of this many states, so that they share one compiled program
+SHORT = 2**19  # samples, beyond which that padding costs more than compiling
+PER_LEVEL = ("mean", "deviation", "correlation")
+
+
+class Chain(NamedTuple):
+    """L levels with the fields of `Levels`, and K states that lie on them."""
+
+    mean: np.ndarray  # (L,)
+    deviation: np.ndarray  # (L,)
+    correlation: np.ndarray  # (L,)
+    transit: Any
+    width: Any
+    level: np.ndarray  # (K,) of each state
+    transitions: np.ndarray  # (K, K)
+
+    @property
+    def members(self) -> np.ndarray:
+        """(K, L), 1 where a state lies on a level."""
+        return np.eye(len(self.mean))[self.level]
+
+    @property
+    def occupancy(self) -> np.ndarray:
+        """(L,) the levels' probabilities at equilibrium."""
+        return equilibrium(self.transitions - np.eye(len(self.level))) @ self.members
+
+    def mirrored(self) -> "Chain":
+        """The chain of the negated current."""
+        return self._replace(mean=-self.mean).take(np.arange(len(self.mean))[::-1])
+
+    def model(self, slots: int = 1) -> HMM:
+        """The HMM, started at equilibrium, with unreachable states added up to a multiple of `slots`."""
+        extra = -len(self.level) % slots
+        level = np.pad(self.level, (0, extra), "edge")
+        per_state = (getattr(self, name)[level] for name in PER_LEVEL)
+        emissions = Levels(*per_state, np.float64(self.transit), np.float64(self.width), level.astype(np.int32))
+        initial = equilibrium(self.transitions - np.eye(len(self.level)))
+        return HMM(np.pad(initial, (0, extra)), np.pad(self.transitions, (0, extra)), emissions)
+
+    def posterior(self, episodes: Sequence[np.ndarray]) -> tuple[float, np.ndarray]:
+        """The log-likelihood, and the (T, L) probabilities of the levels with the episodes end to end."""
+        model = self.model(SLOTS if sum(map(len, episodes)) <= SHORT else 1)
+        found = model.posterior(list(episodes), inputs=[previous(y) for y in episodes])
+        members = self.members.astype(np.float32)
+        levels = np.concatenate([x.states[:, : len(members)] @ members for x in found])
+        return sum(float(x.log_prob) for x in found), levels
+
+    def decode(self, episodes: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """The most probable level of each sample."""
+        return np.split(self.posterior(episodes)[1].argmax(1), np.cumsum([len(y) for y in episodes[:-1]], dtype=int))
+
+    def refit(self, episodes: Sequence[np.ndarray], iterations: int) -> "Chain":
+        """The chain after some iterations of EM, with its levels in rising order."""
+        gap = np.median(np.diff(self.mean)) if len(self.mean) > 1 else 0
+        start = self._replace(width=np.hypot(1.5 * np.median(self.deviation), gap / 6))
+        model = fit_em(
+            start.model(SLOTS),
+            list(episodes),
+            inputs=[previous(y) for y in episodes],
+            max_iterations=iterations,
+            tolerance=None,
+            frozen="initial",
+            progress_bar=False,
+        ).model
+        transitions = np.asarray(model.transitions, float)[: len(self.level), : len(self.level)]
+        busiest = (self.members * equilibrium(transitions - np.eye(len(transitions)))[:, None] + self.members).argmax(0)
+        fitted = start._replace(
+            **{name: np.asarray(getattr(model.emissions, name), float)[busiest] for name in PER_LEVEL},
+            transit=float(model.emissions.transit),
+            transitions=transitions,
+        )
+        return fitted.take(np.argsort(fitted.mean))
+
+    def take(self, levels: Any) -> "Chain":
+        """These levels alone, in this order. Every move between levels stays possible."""
+        states = np.concatenate([np.flatnonzero(self.level == k) for k in levels])
+        level = self.members[np.ix_(states, levels)].argmax(1)
+        transitions = self.transitions[np.ix_(states, states)] + 1e-9 * (level[:, None] != level)
+        transitions += 1e-9 * np.eye(len(level))
+        return self._replace(
+            **{name: getattr(self, name)[levels] for name in PER_LEVEL},
+            level=level,
+            transitions=transitions / transitions.sum(1, keepdims=True),
+        )
+
+    def merged(self, levels: Any) -> "Chain":
+        """The chain with one state on each of these levels, and the same flux at equilibrium."""
+        names = np.where(np.isin(self.level, levels), -1, np.arange(len(self.level)))
+        kept, index = np.unique(np.stack([self.level, names], 1), axis=0, return_inverse=True)
+        groups = np.eye(len(kept))[index]
+        flux = groups.T @ (equilibrium(self.transitions - np.eye(len(index)))[:, None] * self.transitions) @ groups
+        return self._replace(level=kept[:, 0], transitions=flux / flux.sum(1, keepdims=True))
+
+    def simplest(self, episodes: Sequence[np.ndarray]) -> "Chain":
+        """The chain without the second state of any level where BIC does not support it."""
+        chain, log_prob = self, self.posterior(episodes)[0]
+        price = len(self.mean) * np.log(sum(map(len, episodes)))
+        for k in np.flatnonzero(self.members.sum(0) > 1):
+            simpler = chain.merged([k])
+            if (found := simpler.posterior(episodes)[0]) > log_prob - price:
+                chain, log_prob = simpler, found
+        return chain
+
+
+def equilibrium(generator: np.ndarray) -> np.ndarray:
+    """The (K,) stationary law of a (K, K) matrix whose rows sum to 0, kept above 0."""
+    size, scale = len(generator), max(abs(generator).max(), 1e-300)
+    law = np.linalg.lstsq(np.vstack([generator.T / scale, np.ones(size)]), np.eye(size + 1)[-1], rcond=None)[0]
+    return np.maximum(law, 1e-12) / np.maximum(law, 1e-12).sum()

@@ -1,0 +1,136 @@
+"""The current at each level of a filtered recording."""
+
+import dataclasses
+import math
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxhmm import checks
+from jaxhmm.constraints import POSITIVE, PROBABILITY
+from jaxhmm.emissions import Emission
+from jaxhmm.parameters import parameter
+
+REACH = 3.5  # deviations beyond which the previous sample is taken to belong to another level
+GLITCH = 1e-6  # the share of samples that may lie anywhere
+POOLED = 5.0  # independent samples' worth of the other levels' noise that steadies a rare level's
+MAX_CORRELATION = 0.995
+MIN_TRANSIT, MAX_TRANSIT = 1e-5, 0.5
+
+
+class Levels(Emission):
+    """Autoregressive noise around each level, mixed with a wider law for samples caught in transit.
+
+    The inputs are `previous(y)`. Without them the samples are independent.
+
+    Attributes:
+        mean: (K,) the current.
+        deviation: (K,) the standard deviation of the noise.
+        correlation: (K,) the noise's lag-1 autocorrelation.
+        transit: () the share of samples in transit.
+        width: () their standard deviation. All levels share it, so it divides them at half amplitude.
+        level: (K,) integers. States with the same one are fitted to the same current and noise.
+    """
+
+    mean: Array = parameter()
+    deviation: Array = parameter(POSITIVE)
+    correlation: Array = parameter()
+    transit: Array = parameter(PROBABILITY)
+    width: Array = parameter(POSITIVE)
+    level: Array = eqx.field(converter=jnp.asarray)
+
+    def check_shapes(self) -> None:
+        checks.shape("mean", self.mean, ("K",))
+        for name in ("deviation", "correlation", "level"):
+            checks.shape(name, getattr(self, name), self.mean.shape)
+        for name in ("transit", "width"):
+            checks.shape(name, getattr(self, name), ())
+
+    @property
+    def num_states(self) -> int:
+        return len(self.mean)
+
+    def units(self) -> dict[str, Array]:
+        return {"mean": self.deviation}
+
+    def placeholder(self) -> Array:
+        return self.mean[0]
+
+    def log_prob(self, y: Array, inputs: Array | None = None) -> Array:
+        settled, moving, glitch = self._densities(y, inputs)
+        return jnp.log(settled + moving + glitch) - jnp.log(self.width)
+
+    def sample(self, key: Array, states: Array, inputs: Array | None = None) -> Array:
+        normal_key, transit_key = jax.random.split(key)
+        lagged, gate = (jnp.take_along_axis(x, states[:, None], 1)[:, 0] for x in self._lagged(len(states), inputs))
+        pull, normal = gate * self.correlation[states], jax.random.normal(normal_key, states.shape, self.mean.dtype)
+        settled = self.deviation[states] * (pull * lagged + jnp.sqrt(1 - pull**2) * normal)
+        moving = jax.random.bernoulli(transit_key, self.transit, states.shape)
+        return self.mean[states] + jnp.where(moving, self.width * normal, settled)
+
+    def statistics(self, y: Array, weights: Array, inputs: Array | None = None) -> tuple[Array, ...]:
+        settled, moving, glitch = self._densities(y, inputs)
+        weights = weights / (settled + moving + glitch)
+        held, z = weights * settled, self._standardise(y)
+        lagged, gate = self._lagged(len(y), inputs)
+        terms = held, held * z, held * z**2, held * gate * z * lagged, held * gate * (z**2 + lagged**2) / 2
+        return tuple(x.sum(0) for x in (*terms, weights * moving))
+
+    def m_step(self, weight: Array, statistics: Any, free: Self) -> Self:
+        """Moments of the settled samples: the maximum for white noise, and consistent for correlated noise."""
+        ties = (self.level[:, None] == self.level[None]).astype(weight.dtype)
+        count, first, second, product, power = ((ties * x[None]).sum(1) for x in statistics[:-1])
+        step = first / (count + 1e-6)
+        squares = jnp.maximum(second - step * first, 0) * (self.deviation / self.width) ** 2
+        overall = jnp.clip(product.sum() / (power.sum() + 1e-6), -MAX_CORRELATION, MAX_CORRELATION)
+        prior = POOLED * (1 + abs(overall)) / (1 - abs(overall))
+        variance = (squares + prior * squares.sum() / (count.sum() + 1e-6)) / (count + prior)
+        correlation = (product + prior * overall) / (power + prior)
+        return self.replace(
+            mean=self.mean + step * self.deviation,
+            deviation=self.width * jnp.sqrt(jnp.maximum(variance, 1e-6)),
+            correlation=jnp.clip(correlation, -MAX_CORRELATION, MAX_CORRELATION),
+            transit=jnp.clip(statistics[-1].sum() / weight.sum(), MIN_TRANSIT, MAX_TRANSIT),
+        )
+
+    def rescaled(self, centre: float, scale: float) -> Self:
+        """The family of `centre + scale * y`, for a positive scale."""
+        mean, deviation, width = (scale * np.asarray(x, float) for x in (self.mean, self.deviation, self.width))
+        return dataclasses.replace(self, mean=centre + mean, deviation=deviation, width=width)
+
+    def _standardise(self, y: Array) -> Array:
+        return jnp.clip((y[:, None] - self.mean[None]) / self.deviation[None], -1e3, 1e3)
+
+    def _lagged(self, length: int, inputs: Array | None) -> tuple[Array, Array]:
+        """The previous sample's residual under each level, and how far it can be believed to belong there."""
+        inputs = jnp.zeros((length, 2), self.mean.dtype) if inputs is None else inputs
+        lagged = self._standardise(inputs[:, 0])
+        return lagged, inputs[:, 1:] / (1 + jnp.minimum((lagged / REACH) ** 2, 10) ** 8)
+
+    def _densities(self, y: Array, inputs: Array | None) -> tuple[Array, Array, Array]:
+        """The parts of the mixture, in units of `width`. The last has Cauchy tails, so the sum never underflows."""
+        lagged, gate = self._lagged(len(y), inputs)
+        pull = gate * self.correlation[None]
+        precision = jax.lax.rsqrt(1 - pull**2)
+        innovation = (self._standardise(y) - pull * lagged) * precision
+        settled = _normal(innovation) * precision * (self.width / self.deviation)[None]
+        moving = _normal((y[:, None] - self.mean[None]) / self.width)
+        far = jnp.clip((y[:, None] - self.mean[0]) / (10 * self.width), -1e6, 1e6)
+        rest = 1 - GLITCH
+        return rest * (1 - self.transit) * settled, rest * self.transit * moving, GLITCH / (10 * math.pi * (1 + far**2))
+
+
+def previous(y: np.ndarray) -> np.ndarray:
+    """The inputs of `Levels` for a sequence (T,): (T, 2), each sample's predecessor and whether it is known."""
+    inputs = np.zeros((len(y), 2), y.dtype)
+    inputs[1:, 1] = ~np.isnan(y[:-1])
+    inputs[1:, 0] = np.nan_to_num(y[:-1])
+    return inputs
+
+
+def _normal(z: Array) -> Array:
+    return jnp.exp(-0.5 * jnp.clip(z, -12, 12) ** 2) / math.sqrt(2 * math.pi)

@@ -1,0 +1,78 @@
+"""Kinetic schemes: which states a channel has, what each conducts, and which moves are allowed."""
+
+import itertools
+import math
+import re
+from typing import NamedTuple
+
+import numpy as np
+from scipy.sparse import csgraph
+
+MAX_STATES = 64  # of all the channels together
+
+
+class Scheme(NamedTuple):
+    """One channel's S states and P one-way moves."""
+
+    names: tuple[str, ...]
+    level: np.ndarray  # (S,) 0 is the lowest current
+    moves: np.ndarray  # (P, 2) source and target
+
+    @classmethod
+    def parse(cls, text: str) -> "Scheme":
+        """Read a scheme such as "C1-C2-O, C2-C3". Its levels count from the closed one."""
+        pairs = []
+        for chain in text.upper().split(","):
+            parts = [part.strip() for part in re.split(r"([->])", chain)]
+            if len(parts) < 3 or not all(re.fullmatch(r"[A-Z]\d*", name) for name in parts[::2]):
+                raise ValueError(
+                    f"a scheme is states joined by - (both ways) or > (one way), such as C1-C2-O,C2-C3, and a state "
+                    f"is a letter with an optional number; cannot read {chain.strip()!r}"
+                )
+            for source, link, target in zip(parts[::2], parts[1::2], parts[2::2], strict=False):
+                if source == target:
+                    raise ValueError(f"the scheme joins {source} to itself; number the states, as in C1-C2-O")
+                pairs += [(source, target), (target, source)] if link == "-" else [(source, target)]
+        names = tuple(dict.fromkeys(name for pair in pairs for name in pair))
+        letters = {name[0] for name in names}
+        if not letters >= {"C", "O"}:
+            raise ValueError(f"a scheme needs a closed state, C, and an open one, O; got {', '.join(names)}")
+        order = ["C", *sorted(letters - {"C", "O"}), "O"]
+        moves = np.array([[names.index(name) for name in pair] for pair in dict.fromkeys(pairs)])
+        scheme = cls(names, np.array([order.index(name[0]) for name in names]), moves)
+        if not scheme.is_connected():
+            raise ValueError(f"each state must be reachable from every other, which {text!r} does not allow")
+        return scheme
+
+    def is_connected(self) -> bool:
+        """Whether every state leads to every other."""
+        return csgraph.connected_components(self._graph(), connection="strong")[0] == 1
+
+    def depth(self) -> np.ndarray:
+        """(S,) the fewest moves from each state to another level."""
+        distance = csgraph.shortest_path(self._graph())
+        return np.where(self.level[:, None] != self.level, distance, np.inf).min(1)
+
+    def patch(self, channels: int) -> tuple[np.ndarray, np.ndarray]:
+        """Identical, independent channels as one chain, whose K states say how many are in each of the scheme's.
+
+        Returns:
+            The (K,) levels, and a (P, K, K) basis: the generator is its sum weighted by the P rates.
+        """
+        size = len(self.names)
+        if (count := math.comb(channels + size - 1, channels)) > MAX_STATES:
+            raise ValueError(f"{channels} channels of {size} states make {count} states; the limit is {MAX_STATES}")
+        states = list(itertools.combinations_with_replacement(range(size), channels))
+        basis = np.zeros((len(self.moves), count, count))
+        for p, (source, target) in enumerate(self.moves):
+            for k, state in enumerate(states):
+                if source in state:
+                    i = state.index(source)
+                    after = states.index(tuple(sorted((*state[:i], target, *state[i + 1 :]))))
+                    basis[p, k, after], basis[p, k, k] = state.count(source), -state.count(source)
+        return self.level[np.array(states)].sum(1), basis
+
+    def _graph(self) -> np.ndarray:
+        graph = np.zeros((len(self.names),) * 2)
+        graph[tuple(self.moves.T)] = 1
+        return graph

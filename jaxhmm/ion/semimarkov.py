@@ -1,0 +1,41 @@
+"""Dwell times that are not exponential."""
+
+import numpy as np
+
+from jaxhmm import durations
+from jaxhmm.fit import fit_em
+from jaxhmm.ion import events
+from jaxhmm.ion.emission import previous
+from jaxhmm.ion.gating import Gating
+from jaxhmm.ion.kinetics import Visits
+from jaxhmm.models import HSMM
+
+LAWS = ("table",)
+LONGEST = 512  # samples, beyond which a geometric tail takes over
+ITERATIONS = 8
+
+
+def refine(gating: Gating, law: str) -> tuple[HSMM, list[np.ndarray]]:
+    """A semi-Markov model with one state for each level, started from the Markov idealisation; and its paths."""
+    count = len(gating.chain.mean)
+    visits = Visits.of([x for path in gating.with_gaps(gating.paths) for x in events.stretches(path)], count, 1)
+    jumps = (visits.jumps + 0.1) * (1 - np.eye(count))
+    chain = gating.chain.merged(range(count))
+    start = HSMM(
+        chain.occupancy,
+        jumps / jumps.sum(1, keepdims=True),
+        _durations([np.append(x + 1, 2) for x in visits.lengths], law),
+        chain.model().emissions,
+    )
+    inputs = [previous(y) for y in gating.episodes]
+    frozen = "initial", "emissions"
+    model = fit_em(start, gating.episodes, inputs=inputs, max_iterations=ITERATIONS, tolerance=0.5, frozen=frozen).model
+    return model, [x.states.argmax(1) for x in model.posterior(gating.episodes, inputs=inputs)]
+
+
+def _durations(lengths: list[np.ndarray], law: str) -> durations.Duration:
+    longest = int(np.clip(max(np.quantile(x, 0.99) for x in lengths), 8, LONGEST))
+    probs = np.array([np.bincount(np.minimum(x, longest), minlength=longest + 1) + 0.5 for x in lengths])
+    probs[:, 0] = 0
+    tail = [((x >= longest).sum() + 1) / (np.maximum(x - longest + 1, 0).sum() + x.mean() + 1) for x in lengths]
+    return durations.Table(probs / probs.sum(1, keepdims=True), np.array(tail))

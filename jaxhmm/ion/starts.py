@@ -1,0 +1,138 @@
+"""First guesses, from histograms alone: the filter's rise time, the drift, and where the levels lie."""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from scipy import ndimage, special
+
+SCALES = (1, 4, 16, 64)  # samples averaged, to bring levels out of the noise
+CLEAR = 0.1  # nats of negentropy, at which a histogram shows its levels well enough
+WINDOW = 0.05  # seconds in which the baseline moves by less than the noise
+BINS_PER_DEVIATION = 5
+MAX_BINS = 4096
+FILTERED = 1.15  # the rise time, in samples, above which steps are not taken to be instant
+
+
+class Survey(NamedTuple):
+    """A first look at a recording."""
+
+    drift: np.ndarray  # (T,)
+    centres: np.ndarray  # the histogram of the current, averaged and less the drift
+    counts: np.ndarray
+    scale: int  # samples in each average
+
+
+class Mixture(NamedTuple):
+    """Normal laws of one variance, fitted to a histogram."""
+
+    means: np.ndarray  # rising
+    weights: np.ndarray
+    bic: float  # in nats
+
+
+def rise_time(y: np.ndarray) -> float:
+    """The samples that a step takes, 1 / sum(h**2) for the filter's impulse response h, from the increments of `y`."""
+    steps = np.nan_to_num(np.diff(y))
+    total = 1.0
+    for lag in range(1, min(200, len(steps))):
+        if (correlation := steps[lag:] @ steps[:-lag] / max(steps @ steps, 1e-30)) <= 0.02:
+            break
+        total += 2 * correlation
+    return total
+
+
+def noise(y: np.ndarray, lag: int = 1) -> float:
+    """The noise's deviation, from the smaller differences, which no transition spans."""
+    differences = abs(y[lag:] - y[:-lag])
+    differences = differences[differences > 0]
+    return float(np.quantile(differences, 0.3)) / (np.sqrt(2) * special.ndtri(0.65)) if len(differences) else 0.0
+
+
+def survey(y: np.ndarray, sample_rate: float, rise: float, drifting: bool) -> Survey:
+    """The finest scale at which the histogram is clearly not Gaussian; or failing that, the least Gaussian."""
+    best, found = -np.inf, None
+    for scale in SCALES:
+        means = y[: len(y) // scale * scale].reshape(-1, scale).mean(1)
+        if found is not None and np.isfinite(means).sum() < 200:
+            break
+        deviation = noise(means, int(np.ceil(2 * rise / scale)) if rise > FILTERED else 1) or 1e-3
+        size = max(int(WINDOW * sample_rate), 256, 16 * scale) // scale
+        offsets = _align(means, size, deviation) if drifting else np.zeros(1)
+        knots = (np.arange(len(offsets)) + 0.5) * size
+        level = means - np.interp(np.arange(len(means)), knots, offsets)
+        centres, counts = _histogram(level[np.isfinite(level)], deviation)
+        if (score := _negentropy(counts)) > best:
+            best, found = score, Survey(np.interp(np.arange(len(y)) / scale, knots, offsets), centres, counts, scale)
+        if best > CLEAR:
+            break
+    assert found is not None
+    return found
+
+
+def mixtures(centres: np.ndarray, counts: np.ndarray) -> Iterator[Mixture]:
+    """The best mixtures of 1, 2, ... normal laws that are found for a histogram."""
+    centres, counts = centres[counts > 0], counts[counts > 0]
+    low, high = centres[np.searchsorted(np.cumsum(counts), counts.sum() * np.array([5e-4, 1 - 5e-4]))]
+    means = np.zeros(0)
+    for size in itertools.count(1):
+        starts = [np.append(means, x) for x in np.linspace(low, high, 9)]
+        starts += [np.linspace(low + a, high - b, size) for a in (0, (high - low) / 10) for b in (0, (high - low) / 10)]
+        mixture = _fit_mixtures(centres, counts, np.array(starts), (high - low) / (3 * size))
+        means = mixture.means
+        yield mixture
+
+
+def _fit_mixtures(centres: np.ndarray, counts: np.ndarray, means: np.ndarray, deviation: float) -> Mixture:
+    """The best result of EM from each row of `means`."""
+    least = np.diff(centres).min(initial=1) ** 2 / 4
+    variance, weights = np.full(len(means), deviation**2 + least), np.full(means.shape, 1 / means.shape[1])
+    for _ in range(50):
+        squares = (centres - means[..., None]) ** 2
+        parts = np.exp(-np.minimum(squares / (2 * variance[:, None, None]), 30))
+        parts *= (weights / np.sqrt(variance)[:, None])[..., None]
+        density = parts.sum(1)
+        parts *= (counts / density)[:, None]
+        totals = parts.sum(2) + 1e-12
+        means, weights = parts @ centres / totals, totals / counts.sum()
+        variance = (parts * squares).sum((1, 2)) / counts.sum() + least
+    bics = means.shape[1] * np.log(counts.sum()) - np.log(density) @ counts
+    order = bics.argmin(), means[bics.argmin()].argsort()
+    return Mixture(means[order], weights[order], bics.min())
+
+
+def _align(y: np.ndarray, size: int, deviation: float) -> np.ndarray:
+    """Each window's offset: the small shift from the last that best lays its histogram on those before it."""
+    low, high = np.nanquantile(y, [1e-4, 1 - 1e-4])
+    step = max(deviation / BINS_PER_DEVIATION, (high - low) / MAX_BINS)
+    span = int((high - low) / step) + 4 * BINS_PER_DEVIATION
+    template = np.zeros(3 * span)
+    shifts = np.arange(-BINS_PER_DEVIATION, BINS_PER_DEVIATION + 1)
+    offsets, offset = np.zeros(-(-len(y) // size)), 0
+    for i in range(len(offsets)):
+        window = y[i * size : (i + 1) * size]
+        bins = ((window[(window >= low) & (window <= high)] - low) / step).astype(int) + span
+        if len(bins) and template.any():
+            density = ndimage.gaussian_filter1d(template, BINS_PER_DEVIATION / 3)
+            scores = np.log(density / density.max() + 0.02)  # the floor lets a new level appear without a pull
+            used, counts = np.unique(bins - offset, return_counts=True)
+            fits = scores.take(used - shifts[:, None], mode="clip") @ counts / len(bins)
+            offset += shifts[(fits - 0.1 * (shifts / BINS_PER_DEVIATION) ** 2).argmax()]
+        template += np.bincount(np.clip(bins - offset, 0, len(template) - 1), minlength=len(template))
+        offsets[i] = offset * step
+    return ndimage.uniform_filter1d(offsets - offsets.mean(), 3, mode="nearest")
+
+
+def _histogram(y: np.ndarray, deviation: float) -> tuple[np.ndarray, np.ndarray]:
+    low, high = np.quantile(y, [1e-4, 1 - 1e-4], method="nearest")
+    bins = int(np.clip(3 * (high - low) / deviation, 30, 200))
+    counts, edges = np.histogram(y, bins, (low - deviation, high + deviation))
+    return (edges[1:] + edges[:-1]) / 2, counts
+
+
+def _negentropy(counts: np.ndarray) -> float:
+    """How far a histogram's entropy is below that of a normal law of its variance, less twice what chance gives."""
+    shares, bins = counts / counts.sum(), np.arange(len(counts))
+    variance = shares @ (bins - shares @ bins) ** 2 + 1 / 12
+    return np.log(2 * np.pi * np.e * variance) / 2 - special.entr(shares).sum() - (counts > 0).sum() / counts.sum()
