@@ -1,5 +1,6 @@
 """HSMM inference against the textbook recursion in JAX, and R's mhsmm."""
 
+import functools
 import shutil
 import subprocess
 import tempfile
@@ -39,8 +40,8 @@ def compare(table: Table, shape: tuple[int, int, int, int], apart: float, zeros:
     model = workloads.hsmm(*shape[2:], apart, zeros)
     y = workloads.observations(model, *shape[:2])
     case, kind = f"{shape}, {apart:g} sd", ", zeros" * zeros
-    forward = measure(lambda f=jax.jit(textbook.log_prob): f(model, y))
-    backward = measure(lambda f=jax.jit(jax.grad(lambda *x: textbook.log_prob(*x).sum())): f(model, y))
+    forward = measure(functools.partial(jax.jit(textbook.log_prob), model, y))
+    backward = measure(functools.partial(jax.jit(jax.grad(lambda *x: textbook.log_prob(*x).sum())), model, y))
     expect, decode = mhsmm(model, y, float(forward.result.sum()))
     expect["textbook"] = backward.seconds
 
@@ -52,7 +53,7 @@ def compare(table: Table, shape: tuple[int, int, int, int], apart: float, zeros:
         np.testing.assert_allclose(timing.result, forward.result, rtol=1e-3)  # the textbook drifts in float32
         table.add(work + kind, case, timing, {"textbook": forward.seconds})
     table.add("posterior" + kind, case, measure(lambda: model.posterior(y)), expect)
-    gradient = measure(lambda f=jax.jit(jax.grad(lambda model, y: model.log_prob(y).sum())): f(model, y))
+    gradient = measure(functools.partial(jax.jit(jax.grad(lambda model, y: model.log_prob(y).sum())), model, y))
     table.add("jit(grad)" + kind, case, gradient, expect)
     em = measure(lambda: jh.fit_em(model, y, max_iterations=ITERATIONS, tolerance=None))
     table.add("EM step" + kind, case, em._replace(seconds=em.seconds / ITERATIONS), expect)

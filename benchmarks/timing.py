@@ -35,9 +35,7 @@ class Table:
 
     def __init__(self, title: str):
         self.ratios: dict[tuple[str, str], list[float]] = {}
-        print(
-            f"\n## {title}\n\n| Work | Case | ms | Compilation, s | Times faster than |\n| --- | --- | --- | --- | --- |"
-        )
+        print(f"\n## {title}\n\n| Work | Case | ms | Compilation, s | Times faster than |\n|{' --- |' * 5}")
 
     def add(self, work: str, case: str, ours: Timing, peers: dict[str, float]) -> None:
         ratios = {peer: seconds / ours.seconds for peer, seconds in peers.items()}

@@ -11,16 +11,27 @@ def is_concrete(*trees: Any) -> bool:
     return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
+def on_host(*trees: Any) -> bool:
+    """Whether every array is concrete, and whole in this process's main memory."""
+    for leaf in jax.tree.leaves(trees):
+        if isinstance(leaf, jax.core.Tracer):
+            return False
+        devices: Any = leaf.sharding.device_set if isinstance(leaf, jax.Array) else ()
+        if len(devices) > 1 or any(device.platform != "cpu" for device in devices):
+            return False
+    return True
+
+
 def namespace(*arrays: Any) -> Any:
-    """NumPy if it can hold `arrays`, since it compiles nothing, and otherwise jax.numpy."""
-    return np if is_concrete(arrays) else jnp
+    """NumPy if it can read `arrays` where they lie, since it compiles nothing, and otherwise jax.numpy."""
+    return np if on_host(arrays) else jnp
 
 
 def numbers(name: str, value: Any) -> Any:
-    """`value` as an array of real numbers: a NumPy one, unless it is traced. Masked entries become NaN."""
+    """`value` as an array of real numbers: a NumPy one, if it is on the host. Masked entries become NaN."""
     try:
         if isinstance(value, np.ma.MaskedArray):
-            value = value.astype(float).filled(np.nan)
+            value = np.ma.filled(value.astype(float), np.nan)
         array = namespace(value).asarray(value)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
@@ -39,8 +50,8 @@ def require(name: str, value: Any, good: Any, must: str) -> None:
     """Raise an error that shows the first entry of `value` that is not `good`, if they are concrete."""
     if not is_concrete(value, good) or np.all(good):
         return
-    index = tuple(int(i) for i in np.argwhere(~np.atleast_1d(good))[0])[: np.ndim(good)]
-    found = np.array2string(np.asarray(value)[index], threshold=12, precision=7)
+    index = tuple(int(i) for i in np.unravel_index(int(np.argmin(good)), np.shape(good)))
+    found = np.array2string(np.asarray(namespace(value).asarray(value)[index]), threshold=12, precision=7)
     raise ValueError(f"{name} must {must}, but {name}{list(index) if index else ''} is {found}")
 
 
@@ -59,6 +70,14 @@ def shape(name: str, value: Any, *options: tuple[int | str, ...]) -> None:
 def count(name: str, value: Any, least: int = 0) -> None:
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
         raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}")
+
+
+def integers(name: str, value: Any) -> tuple[int, ...]:
+    """One or more concrete whole numbers that are not negative."""
+    array = np.atleast_1d(numbers(name, value))
+    shape(name, array, ("K",))
+    require(name, array, (array >= 0) & (array < 2**31) & (array == array.round()), "be whole numbers, not negative")
+    return tuple(int(x) for x in array)
 
 
 def lengths(value: Any, batch: tuple[int, ...], longest: int) -> Any:

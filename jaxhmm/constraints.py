@@ -9,10 +9,11 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxhmm import checks
 from jaxhmm.engine import logspace
+from jaxhmm.linear import product
 
 SUM_TOLERANCE = 2e-4  # admits probabilities printed to four decimals
 
@@ -117,6 +118,38 @@ class SimplexOrZero(Simplex):
         return super().holds(value, tolerance) | (value == 0).all(-1)
 
 
+class PositiveDefinite(Constraint):
+    must = "be symmetric and positive definite"
+
+    def holds(self, value: Any, tolerance: float = SUM_TOLERANCE) -> Any:
+        if value.ndim < 2 or value.shape[-1] != value.shape[-2]:
+            return np.False_
+        arrays = checks.namespace(value)
+        with np.errstate(all="ignore"):
+            correlation = value / self._scale(value)
+            symmetric = (abs(correlation - correlation.swapaxes(-1, -2)) <= tolerance).all((-1, -2))
+        correlation = arrays.where(symmetric[..., None, None], correlation, 0)
+        return arrays.linalg.eigvalsh(correlation if arrays is np else lax.stop_gradient(correlation))[..., 0] > 0
+
+    def move(self, value: Array, offset: Array, free: Any) -> Array:
+        eye = jnp.broadcast_to(jnp.eye(value.shape[-1], dtype=bool), value.shape)
+        root = product(
+            "...ef,...fg->...eg", jnp.linalg.cholesky(value), jnp.where(eye, jnp.exp(offset / 2), jnp.tril(offset))
+        )
+        return jnp.where(free, product("...ef,...gf->...eg", root, root), value)
+
+    def change(self, old: Array, new: Array) -> Array:
+        return (new - old) / self._scale(new + old)
+
+    def independent(self, value: np.ndarray, free: np.ndarray) -> np.ndarray:
+        return free & np.tri(value.shape[-1], dtype=bool)
+
+    @staticmethod
+    def _scale(value: Any) -> Any:
+        deviation = value.diagonal(0, -2, -1) ** 0.5
+        return deviation[..., :, None] * deviation[..., None, :]
+
+
 def normalise(counts: Array, old: Array, free: Any = True) -> Array:
     """The laws, along the last axis, that best fit `counts` and keep the entries of `old` that are not `free`.
 
@@ -142,3 +175,4 @@ def check(name: str, value: Any, constraint: Constraint) -> None:
 
 REAL, POSITIVE, NON_NEGATIVE = Constraint(), Positive(), NonNegative()
 PROBABILITY, SIMPLEX, SIMPLEX_OR_ZERO = Probability(), Simplex(), SimplexOrZero()
+POSITIVE_DEFINITE = PositiveDefinite()

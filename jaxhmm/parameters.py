@@ -1,14 +1,16 @@
 """The base of models and families: a pytree whose fields declare their constraints."""
 
-import copy
+import abc
 import dataclasses
 import functools
+import textwrap
 from collections.abc import Callable
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxhmm import checks, constraints
@@ -18,14 +20,33 @@ from jaxhmm.constraints import REAL, Constraint
 # loosely enough to let finite differences nudge one probability.
 EDITED_SUM_TOLERANCE = 1e-2
 
+Module = TypeVar("Module")
 
-def parameter(constraint: Constraint = REAL, **options: Any) -> Any:
-    """Declare a field as an array in the set `constraint`. It is converted, checked, and kept there by fitters."""
-    converter = functools.partial(_convert, constraint)
+if TYPE_CHECKING:
+
+    class _Base(metaclass=abc.ABCMeta):  # noqa: B024
+        """Constructors convert whatever they are given, which a dataclass's signature cannot tell a type checker."""
+
+        __dataclass_fields__: ClassVar[dict[str, Any]]
+
+        def __init__(self, *values: Any, **named: Any): ...  # noqa: B027
+
+else:
+    _Base = eqx.Module
+
+
+def parameter(constraint: Constraint = REAL, names: dict[str, Any] | None = None, **options: Any) -> Any:
+    """Declare a field as an array in the set `constraint`. It is converted, checked, and kept there by fitters.
+
+    `names` are words that may be given in its place, with what they stand for.
+    """
+    converter = functools.partial(_convert, constraint, names or {})
     return eqx.field(converter=converter, metadata={"constraint": constraint}, **options)
 
 
-def _convert(constraint: Constraint, value: Any) -> Any:
+def _convert(constraint: Constraint, names: dict[str, Any], value: Any) -> Any:
+    if isinstance(value, str):
+        return names.get(value, value)
     if value is None or isinstance(value, eqx.Module):
         return value
     try:
@@ -39,7 +60,7 @@ def _convert(constraint: Constraint, value: Any) -> Any:
     return array + jnp.where(constraint.holds(jnp.atleast_1d(array)).all(), 0, jnp.nan).astype(array.dtype)
 
 
-class Parameters(eqx.Module):
+class Parameters(_Base):
     """An immutable set of parameters. Float arrays in fields without a declared constraint are unconstrained."""
 
     def __check_init__(self) -> None:
@@ -56,16 +77,41 @@ class Parameters(eqx.Module):
     def check_shapes(self) -> None:
         """Raise an error if the fields do not fit together."""
 
+    def __repr__(self) -> str:
+        shown = {field.name for field in dataclasses.fields(self) if field.repr}
+        lines = [
+            f"{name}={_show(x, len(name) + 1)},\n"
+            for name, x in fields(self).items()
+            if name in shown and x is not None
+        ]
+        return f"{type(self).__name__}(\n{textwrap.indent(''.join(lines), '  ')})"
+
     def units(self) -> dict[str, Array]:
         """The natural step for each field that is in the data's units, such as a standard deviation for a mean."""
         return {}
 
-    def replace(self, **fields: Any) -> Self:
+    def replace(self, **changes: Any) -> Self:
         """A copy with other fields, taken as they are. `dataclasses.replace` also converts and checks them."""
-        new = copy.copy(self)
-        for name, value in fields.items():
-            object.__setattr__(new, name, value)
-        return new
+        return assemble(type(self), fields(self) | changes)
+
+
+def _show(value: Any, indent: int) -> str:
+    if eqx.is_array(value) and checks.is_concrete(value):
+        with np.printoptions(threshold=100, edgeitems=2, linewidth=100, formatter={"float_kind": "{:.4g}".format}):
+            return np.array2string(np.asarray(value), separator=", ", prefix=" " * indent)
+    return repr(value)
+
+
+def fields(module: Any) -> dict[str, Any]:
+    return {field.name: getattr(module, field.name) for field in dataclasses.fields(module)}
+
+
+def assemble(kind: type[Module], values: dict[str, Any]) -> Module:
+    """A module with these fields, which are neither converted nor checked."""
+    module = object.__new__(kind)
+    for name, value in values.items():
+        object.__setattr__(module, name, value)
+    return module
 
 
 def map_parameters(
@@ -100,6 +146,20 @@ def collect(function: Callable[..., Any], tree: Any, *others: Any) -> list[Any]:
     results: list[Any] = []
     map_parameters(lambda *arguments: results.append(function(*arguments)), tree, *others)
     return results
+
+
+def restore(old: Any, new: Any, free: Any) -> Any:
+    """`new`, with the values of `old` wherever it is not `free`."""
+    return map_parameters(
+        lambda _, __, old, new, free: (new if free else old) if isinstance(free, bool) else jnp.where(free, new, old),
+        old,
+        new,
+        free,
+    )
+
+
+def any_free(free: Any) -> bool:
+    return any(x is not False for x in jax.tree.leaves(free))
 
 
 def is_valid(tree: Any) -> Array:

@@ -40,3 +40,46 @@ def two_levels(kind, mean=(0.0, 3.0), variance=(1.0, 1.0)):
 
 def draw(model, length, seed=0):
     return np.array(model.sample(jax.random.key(seed), length).observations)
+
+
+E = jh.emissions
+CORRELATED = np.array([[[1.0, 0.5], [0.5, 2.0]], [[0.5, -0.2], [-0.2, 0.4]]])
+FAMILIES = {
+    "Gaussian": lambda: E.Gaussian([0.0, 3.0], [1.0, 0.5]),
+    "LogNormal": lambda: E.LogNormal([0.0, 2.0], 0.4),
+    "StudentT": lambda: E.StudentT([0.0, 6.0], [1.0, 0.5], [3.0, 4.0]),
+    "Poisson": lambda: E.Poisson([1.0, 8.0]),
+    "NegativeBinomial": lambda: E.NegativeBinomial([3.0, 40.0], [1.5, 4.0]),
+    "Exponential": lambda: E.Exponential([10.0, 0.5]),
+    "Gamma": lambda: E.Gamma([1.0, 10.0], [0.8, 6.0]),
+    "VonMises": lambda: E.VonMises([0.0, 2.5], [4.0, 40.0]),
+    "Bernoulli": lambda: E.Bernoulli([0.1, 0.85]),
+    "Categorical": lambda: E.Categorical([[0.7, 0.3, 0.0], [0.1, 0.2, 0.7]]),
+    "MarkovChain": lambda: E.MarkovChain(
+        [[[[0.9, 0.1], [0.2, 0.8]]] * 2, [[[0.2, 0.8], [0.9, 0.1]], [[0.1, 0.9], [0.7, 0.3]]]]
+    ),
+    "Multinomial": lambda: E.Multinomial([[0.6, 0.3, 0.1], [0.1, 0.3, 0.6]], trials=6),
+    "DiagonalGaussian": lambda: E.DiagonalGaussian([[0.0, 1.0], [3.0, -1.0]], [[1.0, 2.0], [0.5, 1.0]]),
+    "MultivariateBernoulli": lambda: E.MultivariateBernoulli([[0.1, 0.2, 0.9], [0.8, 0.9, 0.3]]),
+    "MultivariatePoisson": lambda: E.MultivariatePoisson([[1.0, 6.0], [5.0, 1.0]]),
+    "MultivariateGaussian": lambda: E.MultivariateGaussian([[0.0, 1.0], [3.0, -1.0]], CORRELATED),
+    "MultivariateGaussian, tied": lambda: E.MultivariateGaussian([[0.0, 1.0], [3.0, -1.0]], CORRELATED[0]),
+    "Regression": lambda: E.Regression([0.0, 3.0], [[1.0, -2.0], [-1.0, 0.5]], [0.5, 1.0]),
+    "Autoregressive": lambda: E.Autoregressive(
+        [[0.0, 1.0], [2.0, -1.0]], np.linspace(-0.3, 0.4, 16).reshape(2, 2, 2, 2) * [1, -1], covariance=CORRELATED
+    ),
+    "GaussianMixture": lambda: E.GaussianMixture(
+        [[0.3, 0.7], [0.5, 0.5]], [[-9.0, 0.0], [5.0, 12.0]], [[1.0, 0.5], [1.0, 2.0]]
+    ),
+    "Product": lambda: E.Product([E.Gamma([1.0, 10.0], [2.0, 3.0]), E.VonMises([2.5, 0.5], [1.0, 5.0])]),
+    "Shared": lambda: E.Product([E.Shared(E.Gaussian([2.0], [1.5]), [0, 0]), E.Poisson([1.0, 8.0])]),
+}
+
+
+def sticky(emissions):
+    return jh.HMM([0.5, 0.5], [[0.95, 0.05], [0.1, 0.9]], emissions)
+
+
+def assert_trees_close(ours, theirs, **tolerances):
+    for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
+        np.testing.assert_allclose(a, b, **tolerances)

@@ -1,11 +1,13 @@
 """What a family of durations provides."""
 
 import abc
-from typing import Self
+from typing import Any, Self
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from jaxhmm import checks
 from jaxhmm.engine import logspace
 from jaxhmm.parameters import Parameters
 
@@ -29,6 +31,22 @@ class Duration(Parameters):
         """
         raise NotImplementedError(f"{type(self).__name__} has no `m_step`, which EM needs; use fit_gradient")
 
+    @classmethod
+    def like(cls, mean: np.ndarray, max_duration: int) -> Self:
+        """A broad law with about these (K,) means, each above 1, for `initialize`."""
+        raise NotImplementedError(f"{cls.__name__} cannot be built from data alone; pass an instance of it")
+
+    @property
+    def limits(self) -> np.ndarray:
+        """(K,) the duration at which each state's law ends, or its geometric tail starts."""
+        return np.full(self.num_states, self.log_table()[0].shape[1] - 1)
+
+    def probabilities(self, longest: int) -> Array:
+        """(K, longest + 1) the probabilities of lasting 0, 1, ..., `longest` steps."""
+        checks.count("longest", longest)
+        table, tail = self.log_table()
+        return jnp.exp(extend(table, tail, max(longest + 1, table.shape[1]))[0][:, : longest + 1])
+
 
 def log_tail(rate: Array) -> Array:
     """The weights of ending and of going on, for a geometric tail that ends at `rate` per step."""
@@ -38,3 +56,20 @@ def log_tail(rate: Array) -> Array:
 def tail_rate(counts: Array, old: Array) -> Array:
     total = counts.sum(-1)
     return jnp.where(total > 0, logspace.divide(counts[:, 0], total), old)
+
+
+def with_tail(head: Array, reach: Array, tail: Array, limits: Any) -> Array:
+    """The table that is `head` below each state's limit, and spreads the weight `reach` geometrically from there."""
+    columns = np.arange(head.shape[1])[None]
+    extra, stay = columns - np.reshape(limits, (-1, 1)), tail[:, 1:]
+    lingering = jnp.where(
+        stay == -jnp.inf, jnp.where(extra > 0, stay, 0), extra.astype(stay.dtype) * logspace.finite(stay)
+    )
+    return jnp.where(extra < 0, head, reach[:, None] + lingering + jnp.where(columns < columns.max(), tail[:, :1], 0))
+
+
+def extend(table: Array, tail: Array | None, longest: int) -> tuple[Array, Array]:
+    """The same law, in a table that runs to `longest`."""
+    tail = log_tail(jnp.ones_like(table[:, 0])) if tail is None else tail
+    head = jnp.pad(table, ((0, 0), (0, longest + 1 - table.shape[1])))
+    return with_tail(head, table[:, -1], tail, table.shape[1] - 1), tail

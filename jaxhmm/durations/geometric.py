@@ -3,6 +3,7 @@
 from typing import Self
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxhmm import checks
@@ -22,6 +23,10 @@ class Geometric(Duration):
 
     def check_shapes(self) -> None:
         checks.shape("rate", self.rate, ("K",))
+
+    @classmethod
+    def like(cls, mean: np.ndarray, max_duration: int) -> Self:
+        return cls(1 / mean)
 
     @property
     def num_states(self) -> int:

@@ -2,6 +2,7 @@
 
 from typing import Self
 
+import numpy as np
 from jax import Array
 
 from jaxhmm import checks
@@ -32,6 +33,13 @@ class Table(Duration):
             )
         if self.tail is not None:
             checks.shape("tail", self.tail, self.probs.shape[:1])
+
+    @classmethod
+    def like(cls, mean: np.ndarray, max_duration: int) -> Self:
+        steps = np.arange(max_duration + 1)
+        lasting = (1 - 1 / mean[:, None]) ** (steps - 1.0) + 1e-3 * (1 - steps / (max_duration + 1))
+        probs = np.where(steps > 0, -np.diff(lasting, append=0), 0)
+        return cls(probs / probs.sum(1, keepdims=True), 1 / mean)
 
     @property
     def num_states(self) -> int:

@@ -1,14 +1,14 @@
 """What a family of emissions provides."""
 
 import abc
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxhmm import checks
+from jaxhmm import checks, parameters
 from jaxhmm.parameters import Parameters
 
 
@@ -19,6 +19,10 @@ class Emission(Parameters):
     and `m_step` add batch and online EM. In all of them `y` is (N, *event_shape) floats, with nothing
     missing, and `inputs` is (N, P) covariates or None.
     """
+
+    partial: ClassVar[bool] = False  # whether `y` may come with some of an observation's coordinates missing
+    vectors: ClassVar[bool | None] = False  # whether observations are vectors; None if they may be either
+    clustered: ClassVar[bool] = True  # whether states tend to show as clusters of the observed values
 
     @property
     @abc.abstractmethod
@@ -34,7 +38,7 @@ class Emission(Parameters):
         """One observation for each of the (N,) `states`."""
 
     def statistics(self, y: Array, weights: Array, inputs: Array | None = None) -> Any:
-        """Sufficient statistics, summed over N with (N, K) `weights`: a pytree of arrays (K, ...)."""
+        """Sufficient statistics, summed over N with (N, K) `weights`: any pytree of arrays."""
         raise NotImplementedError(f"{type(self).__name__} has no `statistics`, which EM needs; use fit_gradient")
 
     def m_step(self, weight: Array, statistics: Any, free: Self) -> Self:
@@ -53,14 +57,29 @@ class Emission(Parameters):
         """The family kept from collapsing onto a point, given the data's variance, and which states needed that."""
         return self, jnp.zeros(self.num_states, bool)
 
-    def for_states(self, mask: Array) -> Self:
-        """The (K,) `mask` in the shape of each field. Scalars, which all states share, get its `any`."""
-        return jax.tree.map(lambda x: mask.reshape(-1, *(1,) * (x.ndim - 1)) if np.ndim(x) else mask.any(), self)
+    def tails(self, y: Array, inputs: Array | None = None) -> tuple[Array, Array]:
+        """The chances of less and of more than `y`, each (N, K, *event). A tie counts half to each."""
+        raise NotImplementedError(f"{type(self).__name__} has no `tails`, which pseudo-residuals need")
+
+    @classmethod
+    def like(cls, y: Any, states: int, inputs: Any = None) -> Self:
+        """A family of identical states on the scale of the (N, *event) observations `y`, for `initialize`."""
+        raise NotImplementedError(f"{cls.__name__} cannot be built from data alone; pass an instance of it")
 
     @property
     def event_shape(self) -> tuple[int, ...]:
         """The shape of one observation."""
         return ()
+
+    @property
+    def num_inputs(self) -> int | None:
+        """P, if the family needs covariates."""
+        return None
+
+    @property
+    def lags(self) -> int:
+        """How many earlier observations one depends on. If any, `y` is (N, lags + 1, *event), the newest last."""
+        return 0
 
     @property
     def support(self) -> str:
@@ -79,20 +98,50 @@ class Emission(Parameters):
         """An observation with finite scores and derivatives, to stand in for missing ones."""
         return 1.0
 
-    def observed(self, y: Array) -> tuple[Array, Array]:
-        """`y` with placeholders for missing and bad observations, and which of the (N,) are not missing."""
-        axes = tuple(range(1, y.ndim))
+    def for_states(self, mask: Array) -> Self:
+        """The (K,) `mask` in the shape of each field. Scalars, which all states share, get its `any`."""
+        return jax.tree.map(lambda x: mask.reshape(-1, *(1,) * (x.ndim - 1)) if np.ndim(x) else mask.any(), self)
+
+    def observed(self, y: Array) -> tuple[Array, Array, Array]:
+        """`y` with placeholders for missing and bad observations; which of the (N,) count; and which are bad."""
+
+        def any_of(x: Array) -> Array:
+            return x.any(tuple(range(1, x.ndim)))
+
         missing = self.is_missing(y)
-        usable = (self.supports(y) & ~missing).all(axes, keepdims=True)
-        return jnp.where(usable, y, jax.lax.stop_gradient(self.placeholder())), ~missing.all(axes)
+        newest = missing[:, -1] if self.lags else missing
+        seen = any_of(~newest) & ~any_of(missing[:, :-1]) if self.lags else any_of(~newest)
+        bad = any_of(~(self.supports(y) | missing))
+        if self.event_shape and not self.partial:
+            bad |= seen & any_of(newest)
+        usable = (seen & ~bad).reshape(-1, *(1,) * (y.ndim - 1))
+        return jnp.where(usable, y, jax.lax.stop_gradient(self.placeholder())), seen, bad
 
     def scores(self, y: Array, inputs: Array | None = None) -> Array:
         """`log_prob` of any `y`: 0 where it is missing, and NaN where it is not a possible observation."""
-        clean, seen = self.observed(y)
-        good = self.supports(y).all(tuple(range(1, y.ndim)))
+        clean, seen, bad = self.observed(y)
         scores = self.log_prob(clean, inputs)
         checks.shape(f"{type(self).__name__}.log_prob(y)", scores, (len(y), self.num_states))
-        return jnp.where((seen & good)[:, None], scores, jnp.where(seen, jnp.nan, 0).astype(y.dtype)[:, None])
+        return jnp.where((seen & ~bad)[:, None], scores, jnp.where(bad, jnp.nan, 0).astype(y.dtype)[:, None])
+
+    def totals(self, y: Array, weights: Array, inputs: Array | None = None) -> tuple[Array, Any]:
+        """The (K,) weight and the `statistics` of any `y`, without its missing observations."""
+        clean, seen, _ = self.observed(y)
+        weights = jnp.where(seen[:, None], weights, 0)
+        return weights.sum(0), self.statistics(clean, weights, inputs)
+
+    def updated(self, weight: Array, statistics: Any, free: Self, least: Any) -> Self:
+        """`m_step`, but for the parameters that are not `free` and the states whose weight is at most `least`."""
+        if not parameters.any_free(free):
+            return self
+        visited = self.for_states(weight > jnp.maximum(least, least_weight(weight)))
+        free = parameters.map_parameters(lambda _, __, ___, x, seen: x is not False and seen & x, self, free, visited)
+        return parameters.restore(self, self.m_step(jnp.maximum(weight, least_weight(weight)), statistics, free), free)
+
+
+def least_weight(like: Array) -> float:
+    """The smallest weight by which a quotient has a finite derivative."""
+    return float(jnp.finfo(like.dtype).tiny) ** 0.5
 
 
 def weighted_sum(weights: Array, values: Array) -> Array:
@@ -103,3 +152,15 @@ def weighted_sum(weights: Array, values: Array) -> Array:
 
 def is_count(y: Any) -> Any:
     return (y >= 0) & (y < np.inf) & (y == y.round())
+
+
+def is_positive(y: Any) -> Any:
+    return (y > 0) & (y < np.inf)
+
+
+def moments(y: Any, states: int) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and a positive variance of (N, ...) observations, once for each state."""
+    y = np.asarray(y, float)
+    mean, variance = np.nanmean(y, 0), np.nanvar(y, 0)
+    variance = np.where(variance > 0, variance, np.where(mean == 0, 1, mean**2))
+    return np.repeat(mean[None], states, 0), np.repeat(variance[None], states, 0)

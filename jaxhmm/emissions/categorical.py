@@ -1,19 +1,47 @@
 """Symbols from a finite alphabet."""
 
-from typing import Any, Self
+import abc
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxhmm import checks
-from jaxhmm.constraints import SIMPLEX, normalise
+from jaxhmm.constraints import PROBABILITY, SIMPLEX, normalise
 from jaxhmm.emissions.base import Emission, is_count, weighted_sum
 from jaxhmm.engine import logspace
 from jaxhmm.parameters import parameter
 
+MOST_SYMBOLS = 2**24  # float32 holds every whole number up to this
 
-class Categorical(Emission):
+
+class Symbols(Emission):
+    """The base of families of the symbols 0 to M - 1, with -1 for a missing one."""
+
+    clustered: ClassVar[bool] = False
+
+    @property
+    @abc.abstractmethod
+    def num_symbols(self) -> int:
+        """M."""
+
+    @property
+    def support(self) -> str:
+        return f"be symbols from 0 to {self.num_symbols - 1}, or -1 where missing"
+
+    def supports(self, y: Any) -> Any:
+        return is_count(y) & (y < min(self.num_symbols, MOST_SYMBOLS))
+
+    def is_missing(self, y: Any) -> Any:
+        return super().is_missing(y) | (y == -1)
+
+    def placeholder(self) -> float:
+        return 0.0
+
+
+class Categorical(Symbols):
     """The symbols 0 to M - 1, with -1 for a missing one.
 
     Attributes:
@@ -25,22 +53,18 @@ class Categorical(Emission):
     def check_shapes(self) -> None:
         checks.shape("probs", self.probs, ("K", "M"))
 
+    @classmethod
+    def like(cls, y: Any, states: int, inputs: Any = None) -> Self:
+        counts = np.bincount(y[is_count(y) & (y < MOST_SYMBOLS)].astype(int), minlength=1) + 1
+        return cls(np.tile(counts / counts.sum(), (states, 1)))
+
     @property
     def num_states(self) -> int:
         return len(self.probs)
 
     @property
-    def support(self) -> str:
-        return f"be symbols from 0 to {self.probs.shape[-1] - 1}, or -1 where missing"
-
-    def supports(self, y: Any) -> Any:
-        return is_count(y) & (y < self.probs.shape[-1])
-
-    def is_missing(self, y: Any) -> Any:
-        return super().is_missing(y) | (y == -1)
-
-    def placeholder(self) -> float:
-        return 0.0
+    def num_symbols(self) -> int:
+        return self.probs.shape[-1]
 
     def log_prob(self, y: Array, inputs: Array | None = None) -> Array:
         return logspace.log(self.probs).T[y.astype(jnp.int32)]
@@ -49,10 +73,112 @@ class Categorical(Emission):
         return draw_symbols(key, self.probs, states)
 
     def statistics(self, y: Array, weights: Array, inputs: Array | None = None) -> Array:
-        return count_symbols(y.astype(jnp.int32), weights, self.probs.shape[-1])
+        return count_symbols(y.astype(jnp.int32), weights, self.num_symbols)
 
     def m_step(self, weight: Array, statistics: Any, free: Self) -> Self:
         return self.replace(probs=normalise(statistics, self.probs, free.probs))
+
+    def tails(self, y: Array, inputs: Array | None = None) -> tuple[Array, Array]:
+        below, above = (jax.lax.cumsum(self.probs, 1, reverse) - self.probs / 2 for reverse in (False, True))
+        return below.T[y.astype(jnp.int32)], above.T[y.astype(jnp.int32)]
+
+
+class Bernoulli(Symbols):
+    """0 or 1, with -1 for a missing one.
+
+    Attributes:
+        probs: (K,) the probability of 1.
+    """
+
+    probs: Array = parameter(PROBABILITY)
+
+    def check_shapes(self) -> None:
+        checks.shape("probs", self.probs, ("K",))
+
+    @classmethod
+    def like(cls, y: Any, states: int, inputs: Any = None) -> Self:
+        return cls(np.full(states, ((y == 1).sum() + 1) / ((y >= 0).sum() + 2)))
+
+    @property
+    def num_states(self) -> int:
+        return len(self.probs)
+
+    @property
+    def num_symbols(self) -> int:
+        return 2
+
+    def log_prob(self, y: Array, inputs: Array | None = None) -> Array:
+        return jnp.where(y[:, None] == 1, logspace.log(self.probs)[None], logspace.log_complement(self.probs)[None])
+
+    def sample(self, key: Array, states: Array, inputs: Array | None = None) -> Array:
+        return jax.random.bernoulli(key, self.probs[states]).astype(jnp.int32)
+
+    def statistics(self, y: Array, weights: Array, inputs: Array | None = None) -> tuple[Array, Array]:
+        return weighted_sum(weights, y[:, None]), weighted_sum(weights, 1 - y[:, None])
+
+    def m_step(self, weight: Array, statistics: Any, free: Self) -> Self:
+        ones, zeros = statistics
+        return self.replace(probs=logspace.divide(ones, ones + zeros))
+
+    def tails(self, y: Array, inputs: Array | None = None) -> tuple[Array, Array]:
+        below = (1 - self.probs[None] + y[:, None]) / 2
+        return below, (self.probs[None] + (1 - y[:, None])) / 2
+
+
+class MarkovChain(Symbols):
+    """Symbols whose law depends on the last few too. One that follows fewer known symbols is taken as given.
+
+    Attributes:
+        probs: (K, M, ..., M); `probs[k, a, b, c]` is the probability of c after a then b. The order is
+            the number of axes less 2.
+    """
+
+    probs: Array = parameter(SIMPLEX)
+
+    def check_shapes(self) -> None:
+        if self.probs.ndim < 3 or len(set(self.probs.shape[1:])) > 1 or not self.probs.size:
+            raise ValueError(f"probs must have shape (K, M, M, ...), got {self.probs.shape}")
+
+    @classmethod
+    def like(cls, y: Any, states: int, inputs: Any = None, order: int = 1) -> Self:
+        law = np.asarray(Categorical.like(y, 1).probs[0])
+        return cls(np.broadcast_to(law, (states, *law.shape * (order + 1))))
+
+    @property
+    def num_states(self) -> int:
+        return len(self.probs)
+
+    @property
+    def num_symbols(self) -> int:
+        return self.probs.shape[-1]
+
+    @property
+    def lags(self) -> int:
+        return self.probs.ndim - 2
+
+    def log_prob(self, y: Array, inputs: Array | None = None) -> Array:
+        return logspace.log(self.probs).reshape(self.num_states, -1).T[self._words(y)]
+
+    def sample(self, key: Array, states: Array, inputs: Array | None = None) -> Array:
+        """The symbols before the first are drawn uniformly."""
+        contexts, keys = self.num_symbols**self.lags, jax.random.split(key, len(states) + 1)
+        laws = self.probs.reshape(self.num_states, contexts, -1)
+
+        def step(context: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
+            symbol = draw_symbols(now[0], laws[now[1], context][None], jnp.zeros((), jnp.int32))
+            return (context * self.num_symbols + symbol) % contexts, symbol
+
+        return jax.lax.scan(step, jax.random.randint(keys[0], (), 0, contexts, jnp.int32), (keys[1:], states))[1]
+
+    def statistics(self, y: Array, weights: Array, inputs: Array | None = None) -> Array:
+        return count_symbols(self._words(y), weights, self.probs[0].size).reshape(self.probs.shape)
+
+    def m_step(self, weight: Array, statistics: Any, free: Self) -> Self:
+        return self.replace(probs=normalise(statistics, self.probs, free.probs))
+
+    def _words(self, y: Array) -> Array:
+        places = self.num_symbols ** np.arange(self.lags, -1, -1, dtype=np.int32)
+        return (y.astype(jnp.int32) * places[None]).sum(1)
 
 
 def draw_symbols(key: Array, laws: Array, rows: Array) -> Array:

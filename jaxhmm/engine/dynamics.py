@@ -20,12 +20,14 @@ class Dynamics(eqx.Module):
 
     Attributes:
         log_initial: (K,).
-        log_transitions: (K, K), from row to column, or (T - 1, K, K) with one matrix for each step.
+        log_transitions: (K, K), from row to column, or (T - 1, K, K) with one matrix for each step, or
+            (..., T - 1, K, K) with those of each sequence.
         log_durations: (K, D + 1), for lasting 0, 1, ..., D steps. None for a hidden Markov model.
         log_tail: (K, 2) or None. With it, the last column of `log_durations` is for lasting D steps
             or more, and from then on a segment ends (column 0) or goes on (column 1) at each step.
         log_final: (K,) or None: the weight of the last segment's state.
         censored: Whether a last segment of d steps weighs P(duration >= d) rather than P(duration = d).
+        in_progress: Whether the first segment began before the data, so that d more steps of it weigh P(duration >= d).
     """
 
     log_initial: Array
@@ -34,12 +36,13 @@ class Dynamics(eqx.Module):
     log_tail: Array | None = None
     log_final: Array | None = None
     censored: bool = eqx.field(default=True, static=True)
+    in_progress: bool = eqx.field(default=False, static=True)
 
     def __check_init__(self) -> None:
         if jnp.ndim(self.log_initial) != 1 or not len(self.log_initial):
             raise ValueError(f"log_initial must have shape (K,) with K >= 1, got {jnp.shape(self.log_initial)}")
         states, shape = len(self.log_initial), jnp.shape(self.log_transitions)
-        if len(shape) not in (2, 3) or shape[-2:] != (states, states):
+        if shape[-2:] != (states, states):
             raise ValueError(f"log_transitions must have shape ({states}, {states}) or (T - 1, ...), got {shape}")
         if self.log_final is not None and jnp.shape(self.log_final) != (states,):
             raise ValueError(f"log_final must have shape ({states},), got {jnp.shape(self.log_final)}")
@@ -51,6 +54,8 @@ class Dynamics(eqx.Module):
                 )
         if self.log_tail is not None and (self.log_durations is None or jnp.shape(self.log_tail) != (states, 2)):
             raise ValueError(f"log_tail needs log_durations, and shape ({states}, 2); got {jnp.shape(self.log_tail)}")
+        if self.in_progress and self.log_durations is None:
+            raise ValueError("in_progress needs log_durations")
 
     def weights(self, width: int | None = None) -> Weights:
         """The weights that a scan in blocks of `width` positions reads. Its default balances old and recent work."""
@@ -85,6 +90,35 @@ class Dynamics(eqx.Module):
         empty = self.log_durations[:, 0]
         operands = self.log_initial, self.log_transitions, empty
         return lax.cond(jnp.all(empty == -jnp.inf), lambda *kept: kept[:2], jax.checkpoint(_sum_out), *operands)
+
+    def remaining_durations(self) -> Array:
+        """The `log_durations` of what is left of a segment in progress. A row's weights sum to its mean duration."""
+        assert self.log_durations is not None
+        lasting = self.duration_weights(self.log_durations.shape[1] - 1)[1]
+        if self.log_tail is not None:
+            lasting = lasting.at[-1].add(-self.log_tail[:, 0])
+        return jnp.pad(lasting.T, ((0, 0), (1, 0)), constant_values=-jnp.inf)
+
+    def with_first_segment_apart(self) -> "Dynamics":
+        """The same process, in which K more states hold the segment that is in progress."""
+        assert self.log_durations is not None
+        never = jnp.full_like(self.log_transitions, -jnp.inf)
+        return Dynamics(
+            jnp.concatenate([jnp.full_like(self.log_initial, -jnp.inf), self.log_initial]),
+            jnp.block([[self.log_transitions, never]] * 2),
+            jnp.concatenate([self.log_durations, self.remaining_durations()]),
+            None if self.log_tail is None else jnp.concatenate([self.log_tail] * 2),
+            None if self.log_final is None else jnp.concatenate([self.log_final] * 2),
+            self.censored,
+        )
+
+    def first_window(self) -> Array:
+        """(D, K) the weights of the segments that have lasted 1, ..., D or more steps at the first position."""
+        rows = 1 if self.log_durations is None else self.log_durations.shape[1] - 1
+        if not self.in_progress:
+            return jnp.pad(self.without_empty_visits()[0][None], ((0, rows - 1), (0, 0)), constant_values=-jnp.inf)
+        window = jnp.tile(self.log_initial, (rows, 1))
+        return window if self.log_tail is None else window.at[-1].add(-self.log_tail[:, 0])
 
     def _lingering(self, count: int) -> Array | None:
         if self.log_tail is None:

@@ -19,7 +19,7 @@ def log_complement(x: ArrayLike) -> Array:
 
 def divide(numerator: ArrayLike, denominator: Array) -> Array:
     """A quotient for a numerator that is 0 wherever the denominator is, in which case it is 0."""
-    return numerator / jnp.where(denominator == 0, 1, denominator)
+    return jnp.divide(numerator, jnp.where(denominator == 0, 1, denominator))
 
 
 def finite(x: Array) -> Array:

@@ -58,6 +58,21 @@ class Loops:
         shift = logspace.offset(self.max(term, *operands))
         return logspace.log(self.sum(lambda *rows: jnp.exp(term(*rows) - shift), *operands)) + shift
 
+    def draw(self, log_weights: Array, uniform: Array) -> Array:
+        """A row, with a chance in proportion to its weight, for a `uniform` in (0, 1]."""
+        weights = jnp.exp(log_weights - logspace.finite(self.max(same, log_weights)))
+        threshold = uniform * self.sum(same, weights)
+        before = jnp.concatenate([jnp.zeros_like(weights[:1]), self.running_sum(weights[:-1])])
+        rows = jnp.arange(len(weights), dtype=weights.dtype)
+
+        def candidate(row: Array, weight: Array, before: Array) -> Array:
+            return jnp.where((weight > 0) & (before < threshold), row, 0)
+
+        return self.max(candidate, rows, weights, before).astype(jnp.int32)
+
+    def running_sum(self, rows: Array) -> Array:
+        return rows.cumsum(0)
+
     def unless(self, doubtful: Array, fast: Callable[[], Result], exact: Callable[[], Result]) -> Result:
         """The result of `exact`. `fast` gives the same wherever no entry of `doubtful` is set."""
         return exact()
@@ -79,6 +94,9 @@ class FusedLoops(Loops):
 
     def max(self, term: Term, *operands: Rows) -> Array:
         return _fold(larger, -jnp.inf, term, operands)
+
+    def running_sum(self, rows: Array) -> Array:
+        return lax.scan(lambda total, row: (total + row,) * 2, jnp.zeros(rows.shape[1:], rows.dtype), rows)[1]
 
     def unless(self, doubtful: Array, fast: Callable[[], Result], exact: Callable[[], Result]) -> Result:
         count = doubtful.astype(jnp.float32)

@@ -68,10 +68,10 @@ def backward(loops: Loops, weights: Weights, carry: Backward, chunk: Scores, tra
 
     def block(carry: Backward, inputs: Any) -> Any:
         inner = carry.states, carry.changes, carry.counts.initial
-        (*before, initial), (states, changes, flows) = loops.scan(step, inner, inputs, reverse=True)
+        (earlier, moved, initial), (states, changes, flows) = loops.scan(step, inner, inputs, reverse=True)
         counts, arrivals = carry.counts._replace(initial=initial), None
         if count:
             counts, arrivals = transitions.count(counts, flows, inputs[0])
-        return Backward(*before, counts=counts), Scores(states, changes, arrivals)
+        return Backward(earlier, moved, counts), Scores(states, changes, arrivals)
 
     return loops.scan(block, carry, (chunk, trace), reverse=True)

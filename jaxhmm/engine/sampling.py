@@ -18,10 +18,13 @@ def sample(dynamics: Dynamics, key: Array, length: int) -> Array:
 
     The path is -1 after the chain leaves a state that has no transitions, and throughout if a weight is NaN.
     """
+    if dynamics.in_progress:
+        path = sample(dynamics.with_first_segment_apart(), key, length)
+        return jnp.where(path < 0, -1, path % len(dynamics.log_initial))
     dynamics = lax.stop_gradient(dynamics)
     initial, transitions = dynamics.without_empty_visits()
     states = len(initial)
-    if transitions.ndim == 3 and len(transitions) != max(length - 1, 0):
+    if transitions.shape[:-2] not in ((), (max(length - 1, 0),)):
         raise ValueError(f"log_transitions must hold length - 1 = {length - 1} matrices, got {len(transitions)}")
     if dynamics.log_durations is None:
         hazards, lasts = jnp.ones((1, states)), jnp.zeros(states)

@@ -97,7 +97,7 @@ def _layout(loops: Loops, lattice: Lattice) -> Layout:
 
 
 def _run(recursion: Recursion, loops: Loops, lattice: Lattice, lengths: Array | None) -> Output:
-    batch, length, states = lattice.scores.emissions.shape
+    batch = len(lattice.scores.emissions)
     layout = _layout(loops, lattice)
     tiles = -(-batch // layout.lanes)
 

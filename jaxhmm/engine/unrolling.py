@@ -12,14 +12,16 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.extend
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-ELEMENTWISE = frozenset(
-    ["abs", "add", "add_any", "and", "atan2", "bessel_i0e", "bessel_i1e", "ceil", "convert_element_type", "cos", "digamma", "div", "eq", "erf", "exp", "exp2", "expm1", "floor", "ge", "gt", "integer_pow", "is_finite", "le", "lgamma", "log", "log1p", "logistic", "lt", "max", "min", "mul", "ne", "neg", "not", "or", "pow", "rem", "round", "rsqrt", "select_n", "sign", "sin", "sqrt", "square", "stop_gradient", "sub", "tanh", "xor"]
-)
+ELEMENTWISE = {
+    *("abs", "add", "add_any", "and", "atan2", "bessel_i0e", "bessel_i1e", "ceil", "convert_element_type", "cos"),
+    *("digamma", "div", "eq", "erf", "exp", "exp2", "expm1", "floor", "ge", "gt", "integer_pow", "is_finite", "le"),
+    *("lgamma", "log", "log1p", "logistic", "lt", "max", "min", "mul", "ne", "neg", "not", "or", "pow", "rem"),
+    *("round", "rsqrt", "select_n", "sign", "sin", "sqrt", "square", "stop_gradient", "sub", "tanh", "xor"),
+}
 REDUCTIONS = {
     "reduce_and": lax.bitwise_and,
     "reduce_max": lax.max,
@@ -83,8 +85,8 @@ def unroll(function: Callable[..., Any]) -> Callable[..., Any]:
         traced, outputs = jax.make_jaxpr(function, return_shape=True)(*shapes)
         entries = jax.tree.leaves(arguments, is_leaf=lambda x: isinstance(x, Entries))
         results = _evaluate(traced, *(_objects(x.leaves).reshape(x.shape) for x in entries))
-        results = [Entries([jnp.asarray(entry) for entry in x.flat], x.shape) for x in results]
-        return jax.tree.unflatten(jax.tree.structure(outputs), results)
+        scattered = [Entries([jnp.asarray(entry) for entry in x.flat], x.shape) for x in results]
+        return jax.tree.unflatten(jax.tree.structure(outputs), scattered)
 
     return unrolled
 
@@ -110,7 +112,7 @@ def _evaluate(closed: Any, *arguments: np.ndarray) -> list[np.ndarray]:
     )
 
     def read(x: Any) -> np.ndarray:
-        return _constants(np.asarray(x.val, x.aval.dtype)) if isinstance(x, jax.extend.core.Literal) else values[x]
+        return _constants(np.asarray(x.val, x.aval.dtype)) if hasattr(x, "val") else values[x]
 
     for equation in closed.jaxpr.eqns:
         name, options, operands = equation.primitive.name, equation.params, [read(x) for x in equation.invars]

@@ -1,15 +1,20 @@
-"""Unconstrained coordinates around a model, free of the data's units."""
+"""The objective of gradient methods, in unconstrained coordinates that are free of the data's units."""
 
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxhmm import parameters
-from jaxhmm.fit.steps import restore
-from jaxhmm.models import Model
+from jaxhmm import engine, frames, parameters
+from jaxhmm.compiling import compiled
+from jaxhmm.fit.dataset import Dataset
+from jaxhmm.fit.frozen import Frozen, free_mask
+from jaxhmm.fit.prior import Prior
+from jaxhmm.models import Model, tasks
+from jaxhmm.models.data import Batch
 
 
 class Chart(eqx.Module):
@@ -17,13 +22,20 @@ class Chart(eqx.Module):
 
     origin: Model
     free: Any
-    spread: Array
+    spread: Any
+    prior: Prior | None
+
+    @classmethod
+    def around(cls, model: Model, dataset: Dataset, frozen: Frozen, prior: Prior | None) -> "Chart":
+        model = parameters.cast(model, dataset.dtype)
+        origin, free = frames.anchor(model, free_mask(model, frozen), *dataset.frames)
+        return cls(origin, free, dataset.spread, prior and prior.checked(model))
 
     def zeros(self) -> Any:
-        return jax.tree.map(jnp.zeros_like, eqx.filter(self.origin, eqx.is_inexact_array))
+        return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), eqx.filter(self.origin, eqx.is_inexact_array))
 
     def model(self, offsets: Any) -> tuple[Model, Array]:
-        """The model at `offsets`, and which of its states are at their floor."""
+        """The model at `offsets`, with its frames set, and which of its states are at their floor."""
         moved = parameters.map_parameters(
             lambda rule, unit, value, offset, free: rule.move(value, offset * unit, free),
             self.origin,
@@ -31,4 +43,37 @@ class Chart(eqx.Module):
             self.free,
         )
         emissions, collapsed = moved.emissions.floored(self.spread)
-        return restore(self.origin, moved.replace(emissions=emissions), self.free), collapsed
+        return parameters.restore(self.origin, moved.replace(emissions=emissions), self.free), collapsed
+
+    def log_probs(self, offsets: Any, batch: Batch, nudge: Any = 0) -> Array:
+        """The derivative by `nudge`, which is added to the scores, counts each state's observations."""
+        model, batch = self.model(offsets)[0], parameters.cast(batch, self.origin.dtype)
+        dynamics, scores = tasks.hand_over(model, batch)
+        return engine.log_prob(dynamics, scores + nudge, batch.lengths)
+
+    def log_prior(self, offsets: Any) -> Array:
+        return (
+            jnp.zeros((), self.origin.dtype) if self.prior is None else self.prior.log_density(self.model(offsets)[0])
+        )
+
+    def evaluate(self, offsets: Any, dataset: Dataset) -> tuple[np.ndarray, float, Any, np.ndarray]:
+        """Each sequence's log-likelihood, the log-posterior, its gradient, and each state's weight."""
+        log_probs, (gradient, weight) = dataset.total(differentiate, (self, offsets))
+        log_prior, slope = self.prior_terms(offsets)
+        return log_probs, log_probs.sum() + log_prior, jax.tree.map(np.add, gradient, slope), weight
+
+    def prior_terms(self, offsets: Any) -> tuple[Any, Any]:
+        return (0.0, self.zeros()) if self.prior is None else jax.device_get(_prior_terms(self, offsets))
+
+
+def differentiate(point: tuple[Chart, Any], batch: Batch) -> tuple[Array, Any]:
+    chart, offsets = point
+    nudge = jnp.zeros((1, 1, chart.origin.num_states), chart.origin.dtype)
+    log_probs, pull = jax.vjp(lambda offsets, nudge: chart.log_probs(offsets, batch, nudge), offsets, nudge)
+    gradient, weight = pull(jnp.ones_like(log_probs))
+    return log_probs, (gradient, weight[0, 0])
+
+
+@compiled
+def _prior_terms(chart: Chart, offsets: Any) -> tuple[Array, Any]:
+    return jax.value_and_grad(chart.log_prior)(offsets)

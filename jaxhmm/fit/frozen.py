@@ -7,7 +7,10 @@ import equinox as eqx
 import jax
 import numpy as np
 
+from jaxhmm import parameters
+from jaxhmm.constraints import POSITIVE_DEFINITE
 from jaxhmm.models import Model
+from jaxhmm.transitions import Logistic
 
 Frozen = str | Iterable[str] | Mapping[str, Any]
 
@@ -25,23 +28,49 @@ def free_mask(model: Model, frozen: Frozen, also: Iterable[str] = ()) -> Any:
     leaves, structure = jax.tree.flatten_with_path(model)
     names = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in leaves]
     for name in masks:
-        if not any(_covers(name, known) for known in names):
+        if not any(_covers(name, known) for known in (*names, *parameters.fields(model))):
             raise ValueError(f"frozen names {name!r}, but the model's parameters are {', '.join(names)}")
     masks |= dict.fromkeys(("final", *also), True)  # final weights are not normalised, so they have no optimum
 
-    def free(name: str, value: Any) -> Any:
-        held = np.zeros(value.shape, bool)
+    redundant = _redundant(model)
+
+    def free(name: str, value: Any, rule: Any) -> Any:
+        held = np.zeros(value.shape, bool) | redundant.get(name, False)
         for mask in (np.asarray(mask) for prefix, mask in masks.items() if _covers(prefix, name)):
-            if mask.dtype != bool or mask.shape not in (value.shape[:rank] for rank in range(value.ndim + 1)):
+            # The entries of a covariance matrix cannot be held apart.
+            ranks = range(value.ndim + 1 - 2 * (rule is POSITIVE_DEFINITE))
+            if mask.dtype != bool or mask.shape not in (shapes := [value.shape[:rank] for rank in ranks]):
+                wanted = " or ".join(map(str, shapes))
                 raise ValueError(
-                    f"frozen needs a boolean mask of shape {value.shape}, or of its rows, for {name}; got {mask.dtype} {mask.shape}"
+                    f"frozen needs a boolean mask of shape {wanted} for {name}, got {mask.dtype} {mask.shape}"
                 )
             held |= mask.reshape(mask.shape + (1,) * (value.ndim - mask.ndim))
         return ~held if held.any() and not held.all() else not held.any()
 
-    return structure.unflatten(
-        free(name, x) if eqx.is_inexact_array(x) else x for name, (_, x) in zip(names, leaves, strict=True)
+    rules = jax.tree.leaves(parameters.map_parameters(lambda rule, _, __: rule, model))
+    each = zip(names, leaves, rules, strict=True)
+    return jax.tree.unflatten(
+        structure, [free(name, x, rule) if eqx.is_inexact_array(x) else False for name, (_, x), rule in each]
     )
+
+
+def independent(model: Model, free: Any) -> list[np.ndarray]:
+    """For each float array of a concrete model, a mask of the entries that are its degrees of freedom."""
+    masks = parameters.map_parameters(
+        lambda rule, _, x, free: rule.independent(np.asarray(x), np.broadcast_to(free, x.shape)), model, free
+    )
+    pairs = zip(jax.tree.leaves(masks), jax.tree.leaves(model), strict=True)
+    return [mask for mask, x in pairs if eqx.is_inexact_array(x)]
+
+
+def num_parameters(model: Model, frozen: Frozen = (), also: Iterable[str] = ()) -> int:
+    """The degrees of freedom: what is frozen, structurally zero or fixed by a sum does not count."""
+    return int(sum(mask.sum() for mask in independent(model, free_mask(model, frozen, also))))
+
+
+def _redundant(model: Model) -> dict[str, np.ndarray]:
+    found = model.transitions.redundant() if isinstance(model.transitions, Logistic) else {}
+    return {f"transitions.{name}": mask for name, mask in found.items()}
 
 
 def _covers(prefix: Any, name: str) -> bool:

@@ -9,14 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxhmm import engine, parameters, progress
+from jaxhmm import checks, frames, progress
+from jaxhmm.compiling import compiled
 from jaxhmm.fit import stopping
-from jaxhmm.fit.coordinates import Chart
-from jaxhmm.fit.dataset import Dataset, require_possible
-from jaxhmm.fit.frozen import Frozen, free_mask
+from jaxhmm.fit.coordinates import Chart, differentiate
+from jaxhmm.fit.dataset import Dataset, add_up, require_possible
+from jaxhmm.fit.frozen import Frozen, num_parameters
+from jaxhmm.fit.prior import Prior
 from jaxhmm.fit.result import Fit, describe
-from jaxhmm.models import Model
+from jaxhmm.models import Model, sharding
 from jaxhmm.models.data import Batch
+from jaxhmm.models.pieces import Piece
 
 
 def fit_gradient(
@@ -27,9 +30,12 @@ def fit_gradient(
     inputs: Any = None,
     allowed: Any = None,
     optimizer: Any = None,
+    batch_size: int | None = None,
+    key: Array | None = None,
     max_iterations: int = 1000,
     tolerance: float | None = 1e-4,
     frozen: Frozen = (),
+    prior: Prior | None = None,
     progress_bar: bool | None = None,
 ) -> Fit:
     """Fit one model to all the sequences by gradient ascent, and return the best that was seen.
@@ -39,91 +45,130 @@ def fit_gradient(
     learning rate means the same on any data, and weight decay pulls towards the start.
 
     Args:
-        optimizer: An optax optimiser; L-BFGS by default.
+        optimizer: An optax optimiser. The default is L-BFGS, or for minibatches Adam with a falling rate.
+        batch_size: Step after each random minibatch of about this many sequences. If `y` is `Batches`, those are
+            the minibatches. An iteration then scores all the data, and steps through them once.
+        key: Shuffles the minibatches. Without one, the order is the same in each call.
         The others: As for `fit_em`.
     """
     stopping.check(max_iterations, tolerance)
     dataset = Dataset(model, y, lengths, inputs, allowed)
-    dataset.require_observations()
-    chart = Chart(parameters.cast(model, dataset.dtype), free_mask(model, frozen), dataset.spread)
-    count = np.asarray(len(dataset.observed), dataset.dtype)
-    optimizer = _lbfgs() if optimizer is None else optimizer
+    if batch_size is not None:
+        checks.count("batch_size", batch_size, least=1)
+        if dataset.streamed:
+            raise ValueError("batch_size does not go with Batches, whose items are the minibatches")
+    stochastic = dataset.streamed or batch_size is not None
+    optimizer = _default(stochastic) if optimizer is None else optimizer
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(f"optimizer must be an optax optimiser, such as optax.adam(0.05), got {optimizer!r}")
+    chart = Chart.around(model, dataset, frozen, prior)
+    ascent = _Ascent(optimizer, chart, dataset)
+    rng = np.random.default_rng(0 if key is None else np.asarray(jax.random.bits(key, (4,), jnp.uint32)))
 
-    offsets, state = _start(optimizer, chart)
-    watch = stopping.Watch(len(dataset.observed), dataset.dtype, tolerance)
-    failure = None
+    watch, failure = stopping.Watch(dataset.count, dataset.dtype, tolerance), None
     for iteration in progress.track(range(max_iterations), max_iterations, "gradient ascent", progress_bar):
-        log_probs, (gradient, weight) = dataset.total(_evaluate, (chart, offsets, count))
-        slope = float(np.sqrt(sum(np.square(x, dtype=float).sum() for x in jax.tree.leaves(gradient))))
+        log_probs, total, gradient, weight = chart.evaluate(ascent.offsets, dataset)
+        slope = float(np.sqrt(sum(np.square(x, dtype=float).sum() for x in jax.tree.leaves(gradient)))) / dataset.count
         if not iteration:
             require_possible(log_probs)
-        elif not np.isfinite(log_probs.sum() + slope):
+        elif not np.isfinite(total + slope):
             failure = f"the optimiser diverged after {iteration} iterations; try a lower learning rate"
             break
-        if log_probs.sum() >= max(watch.log_probs, default=-np.inf):
-            best, unvisited = offsets, weight < stopping.NO_WEIGHT
-        if watch.ascent_is_done(log_probs.sum(), slope):
+        if total >= max(watch.log_probs, default=-np.inf):
+            best, unvisited = ascent.offsets, weight < stopping.NO_WEIGHT
+        if watch.ascent_is_done(total, slope):
             break
-        loss = np.asarray(-log_probs.sum() / count, dataset.dtype)
-        offsets, state = _update(optimizer, state, offsets, loss, gradient, chart, dataset.batches, count)
-    model, collapsed = eqx.filter_jit(Chart.model)(chart, best)
-    message = describe(failure or watch.reason(), unvisited, np.asarray(collapsed))
-    return Fit(model, np.array(watch.log_probs), watch.converged, message, unvisited, np.asarray(collapsed))
+        if not stochastic:
+            ascent.step(total, gradient, next(dataset.groups()), 1.0)
+            continue
+        for group in filter(None, dataset.groups() if batch_size is None else dataset.shuffled(batch_size, rng)):
+            ascent.step_on(group, len(log_probs))
+
+    arrays, collapsed = jax.device_get(_model_at(chart, best))
+    fitted = frames.release(eqx.combine(jax.device_put(arrays), chart.origin))
+    message = describe(failure or watch.reason(), unvisited, collapsed)
+    count = num_parameters(model, frozen)
+    return Fit(fitted, np.array(watch.log_probs), watch.converged, message, unvisited, collapsed, count)
+
+
+class _Ascent:
+    """An optimiser and where it has got to."""
+
+    def __init__(self, optimizer: Any, chart: Chart, dataset: Dataset):
+        self.optimizer, self.chart, self.dataset, self.offsets = optimizer, chart, dataset, chart.zeros()
+        self.state = _start(optimizer, self.offsets)
+        self.searches = _searches(optimizer, self.state, self.offsets, dataset.dtype)
+
+    def step(self, total: float, gradient: Any, group: list[Piece], scale: float) -> None:
+        """`total` and `gradient` are those of the log-prior plus `scale` times the log-likelihood of `group`."""
+        loss, slope = jax.tree.map(lambda x: np.asarray(-x / self.dataset.count, self.dataset.dtype), (total, gradient))
+        factors = np.array([scale, 1], self.dataset.dtype) / self.dataset.count
+        data = [(piece.batch, sharding.of(piece.batch.y)) for piece in group if self.searches]
+        found = _update(self.optimizer, self.state, self.offsets, loss, slope, self.chart, data, factors)
+        self.offsets, self.state = sharding.to_host(found)
+
+    def step_on(self, group: list[Piece], sequences: int) -> None:
+        log_probs, (gradient, _) = add_up(differentiate, (self.chart, self.offsets), group)
+        scale, (log_prior, slope) = sequences / len(log_probs), self.chart.prior_terms(self.offsets)
+        gradient = jax.tree.map(lambda data, prior: scale * data + prior, gradient, slope)
+        self.step(scale * log_probs.sum() + log_prior, gradient, group, scale)
 
 
 @functools.cache
-def _lbfgs() -> Any:
+def _default(stochastic: bool) -> Any:
     import optax
 
-    return optax.lbfgs()
+    return optax.adam(lambda step: 0.1 / (1 + step / 50)) if stochastic else optax.lbfgs()
 
 
-def _loss(offsets: Any, nudge: Any, chart: Chart, batch: Batch, count: Array) -> tuple[Array, Array]:
-    """The derivative by `nudge`, which is added to the scores, counts each state's observations."""
-    model, _ = chart.model(offsets)
-    batch = parameters.cast(batch, model.initial.dtype)
-    log_probs = engine.log_prob(model.dynamics(), model.scores(batch) - nudge * count, batch.lengths)
-    return -log_probs.sum() / count, log_probs
+@compiled
+def _model_at(chart: Chart, offsets: Any) -> Any:
+    return eqx.filter(chart.model(offsets), eqx.is_array)
 
 
-@eqx.filter_jit
-def _evaluate(point: tuple[Chart, Any, Array], batch: Batch) -> tuple[Array, Any]:
-    chart, offsets, count = point
-    nudge = jnp.zeros((1, 1, chart.origin.num_states), count.dtype)
-    (gradient, weight), log_probs = jax.grad(_loss, (0, 1), has_aux=True)(offsets, nudge, chart, batch, count)
-    return log_probs, (gradient, weight[0, 0])
-
-
-@eqx.filter_jit
-def _start(optimizer: Any, chart: Chart) -> tuple[Any, Any]:
-    offsets = chart.zeros()
+@compiled
+def _start(optimizer: Any, offsets: Any) -> Any:
     # Without weak types the state keeps its type, and the update compiles once.
-    return offsets, jax.tree.map(lambda x: jnp.asarray(x, x.dtype) if eqx.is_array(x) else x, optimizer.init(offsets))
+    return jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), optimizer.init(offsets))
 
 
-@eqx.filter_jit
-def _update(
-    optimizer: Any,
-    state: Any,
-    offsets: Any,
-    loss: Array,
-    gradient: Any,
-    chart: Chart,
-    batches: list[Batch],
-    count: Array,
-) -> Any:
+def _apply(optimizer: Any, state: Any, offsets: Any, loss: Array, gradient: Any, loss_at: Any) -> Any:
     import optax
-
-    def total_loss(offsets: Any) -> Array:
-        """Traced only by optimisers that search along a line."""
-        total = jnp.zeros_like(loss)
-        for shape in dict.fromkeys(batch.y.shape for batch in batches):
-            alike = jax.tree.map(lambda *x: jnp.stack(x), *(batch for batch in batches if batch.y.shape == shape))
-            total += jax.lax.map(lambda batch: _loss(offsets, 0, chart, batch, count)[0], alike).sum()
-        return total
 
     update = optax.with_extra_args_support(optimizer).update
-    updates, state = update(gradient, state, offsets, value=loss, grad=gradient, value_fn=total_loss)
+    updates, state = update(gradient, state, offsets, value=loss, grad=gradient, value_fn=loss_at)
     return optax.apply_updates(offsets, updates), state
+
+
+def _searches(optimizer: Any, state: Any, offsets: Any, dtype: Any) -> bool:
+    """Whether the optimiser evaluates the loss itself, as a line search does. Only then does it need the data."""
+    calls: list[None] = []
+
+    def loss_at(offsets: Any) -> Array:
+        calls.append(None)
+        return jnp.zeros((), dtype)
+
+    jax.eval_shape(lambda: _apply(optimizer, state, offsets, jnp.zeros((), dtype), offsets, loss_at))
+    return bool(calls)
+
+
+def _log_probs(point: tuple[Chart, Any], batch: Batch) -> tuple[None, Array]:
+    return None, point[0].log_probs(point[1], batch).sum()
+
+
+@compiled
+def _update(
+    optimizer: Any, state: Any, offsets: Any, loss: Array, gradient: Any, chart: Chart, data: Any, factors: Array
+) -> Any:
+    def loss_at(offsets: Any) -> Array:
+        def total(batch: Batch, divided: Any = None) -> Array:
+            return sharding.over_shards(_log_probs, divided, (chart, offsets), batch)[1]
+
+        found = jnp.zeros_like(loss)
+        for shape in dict.fromkeys(batch.y.shape for batch, _ in data):
+            alike = [(batch, divided) for batch, divided in data if batch.y.shape == shape]
+            stacked = len(alike) > 1 and jax.tree.map(lambda *x: jnp.stack(x), *(batch for batch, _ in alike))
+            found += jax.lax.map(total, stacked).sum() if stacked else total(*alike[0])
+        return -(factors[0] * found + factors[1] * chart.log_prior(offsets))
+
+    return _apply(optimizer, state, offsets, loss, gradient, loss_at)

@@ -17,6 +17,8 @@ class Fit(eqx.Module):
         decreased: Whether an EM iteration lowered the likelihood by more than rounding can.
         unvisited: (K,) which states got next to no weight, so that the data say nothing of them.
         collapsed: (K,) which states' spread is held at its floor.
+        num_parameters: How many were free, as `aic` and `bic` count them.
+        restarts: For EM: the last log-likelihood from each starting model; -inf for one that failed.
         history: For online EM, on request: the parameters as a stack of models, over time.
     """
 
@@ -26,8 +28,13 @@ class Fit(eqx.Module):
     message: str = eqx.field(static=True)
     unvisited: Any
     collapsed: Any
+    num_parameters: int | None = eqx.field(static=True)
     decreased: bool = eqx.field(default=False, static=True)
     history: Any = None
+    restarts: Any = None
+
+    def __repr__(self) -> str:
+        return f"Fit: {self.message}\n{self.model!r}"
 
 
 def describe(reason: str, unvisited: Any, collapsed: Any) -> str:

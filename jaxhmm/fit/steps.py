@@ -1,5 +1,6 @@
 """The two steps of EM. Batch and online EM share the second."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -8,11 +9,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxhmm import engine, parameters
-from jaxhmm.constraints import normalise
 from jaxhmm.emissions import Emission
-from jaxhmm.models import HSMM, Model
-from jaxhmm.models.base import flatten
+from jaxhmm.emissions.base import least_weight
+from jaxhmm.fit import process
+from jaxhmm.models import Model, tasks
 from jaxhmm.models.data import Batch
+from jaxhmm.transitions import Logistic
 
 BLOCK = 4096  # observations whose statistics are summed at once: this bounds memory and rounding
 
@@ -23,36 +25,30 @@ class Totals(NamedTuple):
     counts: engine.Dynamics  # each field holds the expected uses of that weight
     weight: Array  # (K,) the observations of each state
     statistics: Any  # the emissions'
+    regression: Any = None  # those of Logistic transitions
 
 
-@eqx.filter_jit
 def e_step(model: Model, batch: Batch) -> tuple[Array, Totals]:
     """Each sequence's log-likelihood, and the batch's statistics: the former's gradient by the log-weights."""
-    batch = parameters.cast(batch, model.initial.dtype)
-    log_probs, pull = jax.vjp(lambda *x: engine.log_prob(*x, batch.lengths), model.dynamics(), model.scores(batch))
-    counts, states = pull(jnp.ones_like(log_probs))
-    flat = flatten(batch)
-    return log_probs, Totals(counts, *emission_totals(model.emissions, flat, states.reshape(len(flat.y), -1)))
+    batch = parameters.cast(batch, model.dtype)
+    inputs, flat = tasks.blank_padding(batch).inputs, tasks.flatten(model.emissions, batch)
+
+    def score(dynamics: engine.Dynamics, scores: Array) -> Array:
+        return engine.log_prob(tasks.align(dynamics, batch.y.shape[1] - 1), scores, batch.lengths)
+
+    log_probs, pull = jax.vjp(score, model.dynamics(inputs), model.scores(batch))
+    (counts, states), regression = pull(jnp.ones_like(log_probs)), None
+    if isinstance(model.transitions, Logistic):
+        moves = counts.log_transitions.reshape(len(flat.y), model.num_states, model.num_states)
+        regression = _by_blocks(lambda moves, inputs: model.transitions.statistics(inputs, moves), moves, flat.inputs)
+        counts = eqx.tree_at(lambda x: x.log_transitions, counts, moves.sum(0))
+    weight, statistics = emission_totals(model.emissions, flat, states.reshape(len(flat.y), model.num_states))
+    return log_probs, Totals(counts, weight, statistics, regression)
 
 
 def emission_totals(emissions: Emission, flat: Batch, states: Array) -> tuple[Array, Any]:
     """The weight and statistics of N observations, given their (N, K) posteriors."""
-    y, seen = emissions.observed(flat.y)
-    columns = y, jnp.where(seen[:, None], states, 0), flat.inputs
-
-    def block(columns: tuple[Array, Array, Array | None]) -> tuple[Array, Any]:
-        return columns[1].sum(0), emissions.statistics(*columns)
-
-    if len(y) <= BLOCK:
-        return block(columns)
-    index = jnp.arange(BLOCK)
-
-    def block_at(start: Array) -> tuple[Array, Any]:
-        begin = jnp.minimum(start, len(y) - BLOCK)  # the last block overlaps the one before
-        y_, weights, inputs = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, begin, BLOCK), columns)
-        return block((y_, jnp.where((begin + index >= start)[:, None], weights, 0), inputs))
-
-    return jax.tree.map(lambda x: x.sum(0), jax.lax.map(block_at, jnp.arange(0, len(y), BLOCK)))
+    return _by_blocks(lambda weights, y, inputs: emissions.totals(y, weights, inputs), states, flat.y, flat.inputs)
 
 
 def m_step(model: Model, totals: Totals, free: Any, spread: Array, least: Any = 0.0) -> tuple[Model, Array]:
@@ -60,32 +56,23 @@ def m_step(model: Model, totals: Totals, free: Any, spread: Array, least: Any = 
 
     Parameters that are not `free` stay, and so do the emissions of a state whose weight is at most `least`.
     """
-    smallest = float(jnp.finfo(totals.weight.dtype).tiny) ** 0.5  # so that dividing by it has a finite derivative
-    visited = model.emissions.for_states(totals.weight > jnp.maximum(least, smallest))
-    free = free.replace(emissions=parameters.map_parameters(_both, model.emissions, free.emissions, visited))
-    emissions = model.emissions.m_step(jnp.maximum(totals.weight, smallest), totals.statistics, free.emissions)
+    emissions = model.emissions.updated(totals.weight, totals.statistics, free.emissions, least)
     emissions, collapsed = emissions.floored(spread)
-    counts = totals.counts
-    new = model.replace(
-        initial=normalise(counts.log_initial, model.initial, free.initial),
-        transitions=normalise(counts.log_transitions, model.transitions, free.transitions),
-        emissions=emissions,
-    )
-    if isinstance(model, HSMM) and any(x is not False for x in jax.tree.leaves(free.durations)):
-        assert counts.log_durations is not None
-        new = new.replace(durations=model.durations.m_step(counts.log_durations, counts.log_tail, free.durations))
-    return restore(model, new, free), collapsed & (totals.weight > jnp.maximum(least, smallest))
+    new = process.m_step(model, totals.counts, totals.regression, free).replace(emissions=emissions)
+    visited = totals.weight > jnp.maximum(least, least_weight(totals.weight))
+    return parameters.restore(model, new, free), collapsed & visited
 
 
-def restore(old: Any, new: Any, free: Any) -> Any:
-    """`new`, with the values of `old` wherever it is not `free`."""
-    return parameters.map_parameters(
-        lambda _, __, old, new, free: (new if free else old) if isinstance(free, bool) else jnp.where(free, new, old),
-        old,
-        new,
-        free,
-    )
+def _by_blocks(function: Callable[..., Any], weights: Array, *columns: Any) -> Any:
+    """`function(weights, *columns)`, which is a sum over their rows and linear in `weights`."""
+    count = len(weights)
+    if count <= BLOCK:
+        return function(weights, *columns)
+    index = jnp.arange(BLOCK).reshape(-1, *(1,) * (weights.ndim - 1))
 
+    def block(start: Array) -> Any:
+        begin = jnp.minimum(start, count - BLOCK)  # the last block overlaps the one before
+        own, rest = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, begin, BLOCK), (weights, columns))
+        return function(jnp.where(begin + index >= start, own, 0), *rest)
 
-def _both(_: Any, __: Any, ___: Array, free: Any, visited: Array) -> Any:
-    return free is not False and visited & free
+    return jax.tree.map(lambda x: x.sum(0), jax.lax.map(block, jnp.arange(0, count, BLOCK)))

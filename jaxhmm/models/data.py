@@ -1,6 +1,6 @@
 """Observations as users give them, checked against a family of emissions."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxhmm import checks, parameters
 from jaxhmm.emissions import Emission
+from jaxhmm.models.results import FilterState
 
 
 class Batch(NamedTuple):
@@ -19,10 +20,13 @@ class Batch(NamedTuple):
     inputs: Any = None  # (..., T, P)
     allowed: Any = None  # (..., T, K)
     lengths: Any = None  # (...,)
+    past: Any = None  # (..., lags, *event) the observations before the first
+    extra: Any = None  # (..., ...) whatever else a task needs for each sequence
 
     def map_positions(self, function: Any) -> "Batch":
         """Apply `function` to the arrays that have a time axis."""
-        return jax.tree.map(function, self._replace(lengths=None))._replace(lengths=self.lengths)
+        y, inputs, allowed = (None if x is None else function(x) for x in self[:3])
+        return self._replace(y=y, inputs=inputs, allowed=allowed)
 
 
 def pad(sequences: Sequence[ArrayLike]) -> tuple[Array, Array]:
@@ -49,6 +53,39 @@ def stack(arrays: Sequence[Any], rows: int, length: int) -> Any:
     return batch
 
 
+def stack_batches(sequences: Sequence[Batch], rows: int, length: int) -> Batch:
+    """Single sequences as the first rows of a padded batch."""
+
+    def column(name: str, arrays: Sequence[Any]) -> Any:
+        if arrays[0] is None:
+            return None
+        return (
+            stack(arrays, rows, length)
+            if name in Batch._fields[:3]
+            else stack([x[None] for x in arrays], rows, 1)[:, 0]
+        )
+
+    sequences = [x._replace(lengths=np.int32(len(x.y))) for x in sequences]
+    return Batch(*map(column, Batch._fields, zip(*sequences, strict=True)))
+
+
+def resume(emissions: Emission, given: Any, state: Any) -> Any:
+    """`given`, to be filtered from an earlier filter's `state`."""
+    if isinstance(given, list):
+        if not isinstance(state, list) or len(state) != len(given):
+            raise ValueError(f"state must be a list with the state of each of the {len(given)} sequences in y")
+        return [resume(emissions, *pair) for pair in zip(given, state, strict=True)]
+    if not isinstance(state, FilterState):
+        raise TypeError(f"state must be the .state of an earlier filter, got {type(state).__name__}")
+    batch = given.y.shape[: given.y.ndim - len(emissions.event_shape) - 1]
+    checks.shape("state.window", state.window, (*batch, "R", emissions.num_states))
+    if emissions.lags:
+        checks.shape("state.past", state.past, (*batch, emissions.lags, *emissions.event_shape))
+    return given._replace(
+        past=jax.tree.map(lambda x: checks.numbers("state", x), state.past), extra=checks.numbers("state", state.window)
+    )
+
+
 def is_list(emissions: Emission, y: Any) -> bool:
     """Whether `y` is a list of sequences, rather than one sequence typed as a list."""
     if not isinstance(y, list | tuple):
@@ -63,6 +100,8 @@ def is_list(emissions: Emission, y: Any) -> bool:
 
 def read(emissions: Emission, y: Any, lengths: Any, inputs: Any, allowed: Any) -> Batch | list[Batch]:
     """Check a user's arguments. A list of sequences gives a list."""
+    if isinstance(y, Iterator):
+        raise TypeError("y must be an array or a list, not an iterator; fitters take batches through jaxhmm.Batches")
     if not is_list(emissions, y):
         return _read(emissions, Batch(y, inputs, allowed, lengths), "")
     if lengths is not None:
@@ -70,6 +109,8 @@ def read(emissions: Emission, y: Any, lengths: Any, inputs: Any, allowed: Any) -
     for name, value in (("inputs", inputs), ("allowed", allowed)):
         if value is not None and len(value) != len(y):
             raise ValueError(f"{name} must have one entry for each of the {len(y)} sequences in y, got {len(value)}")
+    if checks.is_concrete(y, inputs, allowed):  # they are padded on the host
+        y, inputs, allowed = jax.tree.map(lambda x: np.asarray(x) if isinstance(x, Array) else x, (y, inputs, allowed))
     batches = [Batch(*(None if x is None else x[i] for x in (y, inputs, allowed))) for i in range(len(y))]
     return [_read(emissions, batch, f"[{i}]") for i, batch in enumerate(batches)]
 
@@ -92,6 +133,12 @@ def _read(emissions: Emission, given: Batch, item: str) -> Batch:
         if not good.all():
             good = good | emissions.is_missing(y) | checks.in_padding(lengths, positions[-1], len(event))
             checks.require(name, y, good, emissions.support)
+            if event and not emissions.partial:
+                missing, axes = emissions.is_missing(y), tuple(range(rank, y.ndim))
+                whole = missing.all(axes) | ~missing.any(axes) | checks.in_padding(lengths, positions[-1])
+                checks.require(
+                    name, y, whole, f"be missing in every coordinate or in none, for {type(emissions).__name__}"
+                )
     with np.errstate(over="ignore"):
         y = y.astype(dtype, copy=False)
 

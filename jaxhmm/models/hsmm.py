@@ -1,13 +1,15 @@
 """The hidden semi-Markov model."""
 
+from typing import Any
+
 import equinox as eqx
 from jax import Array
 
-from jaxhmm import engine
-from jaxhmm.constraints import NON_NEGATIVE, SIMPLEX, SIMPLEX_OR_ZERO
+from jaxhmm import checks, parameters
+from jaxhmm.constraints import NON_NEGATIVE, SIMPLEX_OR_ZERO
 from jaxhmm.durations import Duration
 from jaxhmm.emissions import Emission
-from jaxhmm.models.base import Model
+from jaxhmm.models.base import Model, initial_field
 from jaxhmm.parameters import parameter
 
 
@@ -15,9 +17,10 @@ class HSMM(Model):
     """A hidden semi-Markov model, in which each visit to a state lasts a drawn number of steps.
 
     Attributes:
-        initial: (K,) the law of the first visit's state.
+        initial: (K,) the law of the first visit's state, or "stationary", which starts part-way through one.
         transitions: (K, K); `transitions[i, j]` is from i to j. A row sums to 1 or is all zero. A
-            transition from a state to itself starts a new segment.
+            transition from a state to itself starts a new segment. They vary if they are (T - 1, K, K), or a
+            `jaxhmm.transitions.Logistic`.
         durations: A family from `jaxhmm.durations`. Visits of no steps are summed out.
         emissions: A family from `jaxhmm.emissions`.
         final: (K,) or None: unnormalised weights of the last segment's state.
@@ -25,8 +28,8 @@ class HSMM(Model):
             P(duration >= d). Otherwise it ends where they do.
     """
 
-    initial: Array = parameter(SIMPLEX)
-    transitions: Array = parameter(SIMPLEX_OR_ZERO)
+    initial: Any = initial_field()
+    transitions: Any = parameter(SIMPLEX_OR_ZERO)
     durations: Duration
     emissions: Emission
     final: Array | None = parameter(NON_NEGATIVE, default=None)
@@ -35,7 +38,11 @@ class HSMM(Model):
     def check_shapes(self) -> None:
         super().check_shapes()
         self._check_family("durations", Duration)
+        if self.durations.num_states != self.num_states:
+            raise ValueError(f"durations has {self.durations.num_states} states, but emissions has {self.num_states}")
+        if self.stationary and (tail := self.durations.log_table()[1]) is not None:
+            checks.require("durations", tail[:, 0], tail[:, 0] > -float("inf"), "end some time, for a stationary start")
 
-    def dynamics(self) -> engine.Dynamics:
-        table, tail = self.durations.log_table()
-        return engine.Dynamics(**self._log_weights(), log_durations=table, log_tail=tail, censored=self.censored)
+    def _segments(self) -> dict[str, Any]:
+        table, tail = parameters.cast(self.durations.log_table(), self.dtype)
+        return {"log_durations": table, "log_tail": tail, "censored": self.censored}

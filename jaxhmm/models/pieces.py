@@ -13,8 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxhmm import checks
+from jaxhmm.compiling import compiled
+from jaxhmm.engine.calls import map_results
 from jaxhmm.engine.tiles import LANES, lanes_for
-from jaxhmm.models.data import Batch, stack
+from jaxhmm.models import sharding
+from jaxhmm.models.data import Batch, stack_batches
 
 CPU_PIECE = 2**20  # positions times states: a piece's arrays then stay near the cache
 ACCELERATOR_PIECE = 2**27
@@ -36,6 +39,7 @@ class Shape(NamedTuple):
     states: int
     semi_markov: bool
     event_rank: int
+    width: int  # numbers held for each position and state
 
 
 def cores() -> int:
@@ -51,7 +55,7 @@ def each(function: Callable[..., Any], shared: Any, items: Sequence[Any]) -> lis
     """`function(shared, item)` for each item: on threads if that helps, since a scan keeps one core busy."""
     if len(items) < 2 or jax.default_backend() != "cpu" or not checks.is_concrete(shared, items):
         return [function(shared, item) for item in items]
-    x64, device = jax.config.jax_enable_x64, jax.config.jax_default_device
+    x64, device = jax.enable_x64.value, jax.default_device.value
 
     def work(item: Any) -> Any:
         with jax.enable_x64(x64), jax.default_device(device):  # these settings belong to the caller's thread
@@ -60,13 +64,27 @@ def each(function: Callable[..., Any], shared: Any, items: Sequence[Any]) -> lis
     return list(_pool(os.getpid()).map(work, items))
 
 
+_over_shards = compiled(sharding.over_shards)
+
+
+def run(function: Callable[..., Any], shared: Any, pieces: Sequence[Piece]) -> list[Any]:
+    """The compiled `function(shared, batch)` for each piece: a tree with a row for each sequence, and one of sums."""
+    return each(
+        lambda shared, batch: _over_shards(function, sharding.of(batch.y), shared, batch),
+        shared,
+        [x.batch for x in pieces],
+    )
+
+
 def split(data: Batch | list[Batch], shape: Shape, whole: bool = False) -> list[Piece]:
     """Pieces that cover the data. With `whole`, an array stays in one."""
     if isinstance(data, list):
         return _split_list(data, shape)
     rank = data.y.ndim - shape.event_rank - 1
     count, length = math.prod(data.y.shape[:rank]), data.y.shape[rank]
-    flat = jax.tree.map(lambda x: x.reshape(count, *x.shape[rank:]), data)
+    flat = data if rank == 1 else jax.tree.map(lambda x: x.reshape(count, *x.shape[rank:]), data)
+    if (divided := sharding.of(flat.y)) and not whole:
+        return [Piece(jax.device_put(flat, divided), range(count))]
     if whole or not count:
         return [Piece(flat, range(count))]
     rows = _rows_per_piece(count, length, shape)
@@ -84,33 +102,31 @@ def join(results: list[Any], data: Batch, shape: Shape) -> Any:
     """The results for the pieces of an array, (B,) or (B, T, ...) each, in the shape of that array."""
     *batch, length = data.y.shape[: data.y.ndim - shape.event_rank]
     count = math.prod(batch)
-    on_host = jax.default_backend() == "cpu" and checks.is_concrete(results)
+    on_host = checks.on_host(results)
 
-    def merge(*parts: Any) -> Any:
-        if (
-            len(parts) == 1
-            and parts[0].shape[:2] == (*batch, length)[: len(batch) + (parts[0].ndim > 1)]
-            and len(batch) == 1
-        ):
+    def merge(extent: tuple[int, ...], *parts: Any) -> Any:
+        if len(parts) == len(batch) == 1 and parts[0].shape[: len(extent)] == extent:
             return parts[0]
         if on_host:  # NumPy compiles nothing for each new shape
             parts = tuple(np.asarray(x) for x in parts)
         x = parts[0] if len(parts) == 1 else (np if on_host else jnp).concatenate(parts)
-        x = x[:count] if x.ndim == 1 else x[:count, :length]
+        x = x[tuple(map(slice, extent))]
         x = x.reshape((*batch, *x.shape[1:]))
         return jax.device_put(x) if on_host else x
 
-    return jax.tree.map(merge, *results)
+    return map_results(functools.partial(merge, (count, length)), functools.partial(merge, (count,)), *results)
 
 
 def unpack(results: list[Any], pieces: list[Piece]) -> list[Any]:
     """The results for the pieces of a list, as one for each sequence. They hold NumPy arrays unless traced."""
     unpacked = {}
-    for result, piece in zip(results, pieces, strict=True):
-        leaves, structure = jax.tree.flatten(result)
-        leaves = [checks.namespace(x).asarray(x) for x in leaves]
+    for result, piece in zip(jax.device_get(results) if checks.is_concrete(results) else results, pieces, strict=True):
+        timed, structure = jax.tree.flatten(map_results(lambda _: True, lambda _: False, result))
+        leaves = list(zip(jax.tree.leaves(result), timed, strict=True))
         for i, (row, length) in enumerate(zip(piece.rows, piece.batch.lengths, strict=False)):
-            unpacked[row] = structure.unflatten(x[i] if x.ndim == 1 else x[i, :length] for x in leaves)
+            unpacked[row] = jax.tree.unflatten(
+                structure, [x[i, :length] if has_time else x[i] for x, has_time in leaves]
+            )
     return [unpacked[row] for row in range(len(unpacked))]
 
 
@@ -124,13 +140,12 @@ def _split_list(sequences: list[Batch], shape: Shape) -> list[Piece]:
         size = _rows_per_piece(power_of_two(len(members)), padded, shape)
         for start in range(0, len(members), size):
             rows = members[start : start + size]
-            batch = jax.tree.map(lambda *x, n=size, t=padded: stack(x, n, t), *(sequences[i] for i in rows))
-            pieces.append(Piece(batch._replace(lengths=grow(lengths[rows], 0, size)), rows))
+            pieces.append(Piece(stack_batches([sequences[i] for i in rows], size, padded), rows))
     return pieces
 
 
 def _rows_per_piece(count: int, length: int, shape: Shape) -> int:
-    size = max(length, 1) * shape.states
+    size = max(length, 1) * shape.states * shape.width
     if jax.default_backend() != "cpu":
         return -(-count // -(-count * size // ACCELERATOR_PIECE))
     work = count * size * (4 if shape.semi_markov else 1)

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxhmm import checks, parameters, progress
-from jaxhmm.fit.frozen import Frozen
+from jaxhmm.fit.frozen import Frozen, num_parameters
 from jaxhmm.fit.online import state as online
 from jaxhmm.fit.online.scan import Steps
 from jaxhmm.fit.result import Fit, describe
@@ -29,6 +29,7 @@ def fit_online(
     hold_unvisited: bool = True,
     independent: bool = False,
     update_every: int = 1,
+    block: int | None = None,
     frozen: Frozen = (),
     history: bool | int = False,
     progress_bar: bool | None = None,
@@ -47,12 +48,14 @@ def fit_online(
             it, and do not lower a probability far below what those data could resolve.
         independent: Give each stream its own model, stacked. Otherwise they share one.
         update_every: Do the M-step only at every n-th step.
+        block: For an HMM with many states: take this many steps at a time, with one M-step after each block.
+            A step then costs O(K^2) rather than O(K^4).
         frozen, progress_bar: As for `fit_em`.
         history: Keep the parameters after every step, or after every n-th, in `Fit.history`.
     """
     stride = int(history)
     checks.count("history", stride if isinstance(history, bool) else history)
-    batch, streams = online.as_batch(model.shape and model.emissions, y, lengths, inputs, allowed)
+    batch, streams = online.as_batch(model, y, lengths, inputs, allowed)
     length = batch.y.shape[1]
     if not batch.y.size:
         raise ValueError("y holds no observations to fit: it is empty")
@@ -66,7 +69,9 @@ def fit_online(
         hold_unvisited=hold_unvisited,
         independent=independent,
         update_every=update_every,
+        block=block,
         frozen=frozen,
+        num_inputs=None if batch.inputs is None else batch.inputs.shape[-1],
     )
     concrete = checks.is_concrete(state, batch)
     chunks = -(-length // max(CHUNK // len(batch.y), 1)) if concrete else 1
@@ -84,11 +89,12 @@ def fit_online(
     found = online.crop(state, _concatenate(parts), length)
 
     unvisited, collapsed = state.unvisited, state.collapsed
-    message = "one pass, which has no test of convergence"
+    message, count = "one pass, which has no test of convergence", None
     if checks.is_concrete(found, state):
         _require_possible(np.atleast_2d(found.log_probs))
         message = describe(message, np.asarray(unvisited), np.asarray(collapsed))
-    return Fit(state.model, found.log_probs, False, message, unvisited, collapsed, history=found.history)
+        count = num_parameters(model, frozen, also=["initial"])
+    return Fit(state.model, found.log_probs, False, message, unvisited, collapsed, count, history=found.history)
 
 
 def _concatenate(parts: list[Steps]) -> Steps:

@@ -12,7 +12,6 @@ from jaxhmm.fit.online import processes, stream
 from jaxhmm.fit.online.schedule import Plan
 from jaxhmm.fit.online.stream import Stream, Summary
 from jaxhmm.models import HSMM, Model
-from jaxhmm.models.data import Batch
 
 ENOUGH = 3  # recent observations that a state needs before its emissions move
 RARE = 0.01  # recent occurrences below which an event's chance is not lowered further
@@ -24,7 +23,7 @@ class Learner(NamedTuple):
     model: Any  # the newest parameters
     process: Any  # derived from them, where that is costly
     average: Any  # the average, and what rounding has kept out of it; or None
-    streams: Stream  # stacked
+    streams: Any  # a stack of Stream, or Blocks
 
 
 class Options(NamedTuple):
@@ -35,11 +34,9 @@ class Options(NamedTuple):
     history: bool
 
 
-def start(model: Model, like: Batch, streams: int, average: bool) -> Learner:
-    empty = stream.start(model, processes.of(model), like)
+def start(model: Model, streams: Any, average: bool) -> Learner:
     error = parameters.map_parameters(lambda _, __, x: jnp.zeros_like(x), model)
-    stacked = jax.tree.map(lambda x: jnp.broadcast_to(x, (streams, *x.shape)), empty)
-    return Learner(model, _derive(model), (model, error) if average else None, stacked)
+    return Learner(model, _derive(model), (model, error) if average else None, streams)
 
 
 def maximise(model: Model, summary: Summary, plan: Plan, streams: int, options: Options) -> tuple[Model, Any]:
@@ -66,18 +63,19 @@ def average(model: Model, running: tuple[Model, Model], share: Array, free: Any)
         after = jnp.where(share == 1, new, mean + increment)
         return after, jnp.where(share == 1, 0, increment - (after - mean))
 
-    leaves, structure = jax.tree.flatten(model)
-    pairs = map(add, leaves, *map(structure.flatten_up_to, (*running, free)))
-    mean, error = map(structure.unflatten, zip(*pairs, strict=True))
+    pairs = jax.tree.map(add, model, *running, free)
+    mean, error = (jax.tree.map(lambda _, pair, i=i: pair[i], model, pairs) for i in range(2))
     return mean, error
 
 
 def summarise(learner: Learner) -> tuple[steps.Totals, Array, Array]:
     """The statistics, and which states are unvisited and which collapsed."""
-    model, streams = learner.model, len(learner.streams.started)
-    summary = jax.tree.map(
-        lambda x: x.sum(0), jax.vmap(stream.summarise, (None, 0))(processes.of(model), learner.streams)
-    )
+    model = learner.model
+    if isinstance(learner.streams, Stream):
+        each = jax.vmap(stream.summarise, (None, 0))(processes.of(model), learner.streams)
+        summary, streams = jax.tree.map(lambda x: x.sum(0), each), len(learner.streams.started)
+    else:
+        summary, streams = learner.streams.summary, len(learner.streams.window)
     unvisited = summary.sums.weight <= _enough(model, summary.newest / streams)
     return _totals(model, summary), unvisited, model.emissions.floored(1.01 * summary.spread / streams)[1]
 

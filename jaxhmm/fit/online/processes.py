@@ -43,8 +43,10 @@ class Markov(NamedTuple):
     initial: Array
     transitions: Array
 
-    def start(self) -> tuple[Array, ...]:
-        return (jnp.zeros_like(self.initial),) * 3
+    def start(self, window: Array | None) -> tuple[Array, ...]:
+        """The belief before any data: none, or that of a stationary `window`."""
+        zeros = jnp.zeros_like(self.initial)
+        return (zeros,) * 3 if window is None else (jnp.exp(window[0]), jnp.exp(window[0]), zeros)
 
     def filter(self, belief: tuple[Array, ...]) -> Array:
         return belief[0]
@@ -98,9 +100,9 @@ class SemiMarkov(NamedTuple):
             *dynamics.without_empty_visits(), *dynamics.duration_weights(dynamics.log_durations.shape[1] - 1), staying
         )
 
-    def start(self) -> Array:
+    def start(self, window: Array | None) -> Array:
         """The belief is the engine's window: the log-weights of the open segments, without their durations."""
-        return jnp.full_like(self.ending, -jnp.inf)
+        return jnp.full_like(self.ending, -jnp.inf) if window is None else window
 
     def filter(self, window: Array) -> Array:
         return _log_sum((window + self.lasting).ravel())[1].reshape(window.shape)
@@ -150,7 +152,7 @@ class SemiMarkov(NamedTuple):
         return unfold(SemiMarkov(initial, transitions, ending, unfinished, staying))[0]
 
 
-Process = Markov | SemiMarkov
+Process = Any  # either of the two, each with its own kinds of belief and prediction
 
 
 def of(model: Model) -> Process:
@@ -159,8 +161,8 @@ def of(model: Model) -> Process:
     process = SemiMarkov.of(model.dynamics())
     if process.ending.size > MOST_POSITIONS:
         raise ValueError(
-            f"online EM takes an HSMM with states x longest duration up to {MOST_POSITIONS}, got {process.ending.size}; "
-            "give the durations a geometric tail sooner"
+            f"online EM takes an HSMM with states x longest duration up to {MOST_POSITIONS}, "
+            f"got {process.ending.size}; give the durations a geometric tail sooner"
         )
     return process
 

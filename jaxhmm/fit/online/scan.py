@@ -62,7 +62,7 @@ def scan(
     def arrange(found: Steps) -> Steps:
         """Time second, after the streams or the learners."""
         per_stream = jax.tree.map(lambda x: x.reshape(len(x), -1, *x.shape[3:]), (found.log_probs.log(), found.filter))
-        return jax.tree.map(lambda x: x.swapaxes(0, 1), Steps(*per_stream, found.history))
+        return jax.tree.map(lambda x: x.swapaxes(0, 1), Steps(per_stream[0], per_stream[1], found.history))
 
     def tile(state: tuple[Learner, Steps], start: Array) -> Any:
         carry, found = run(state[0], inputs(clock, start, size), masks)
@@ -119,8 +119,8 @@ def _step(rest: Learner, flags: Options, form: Callable[..., Any], masks: Any, c
         return jax.vmap(jax.vmap(form(function), (None, *(0,) * len(own))))(shared, *own)
 
     def expect(shared: Any, before: stream.Stream, now: Batch, prediction: Any) -> Any:
-        model, process, plan = whole(shared[0]), *shared[1:]
-        process = process or processes.of(model)
+        model, plan = whole(shared[0]), shared[2]
+        process = shared[1] or processes.of(model)
         after, evidence = stream.advance(model, process, before, now, plan, prediction)
         law = fastest().sum(same, jnp.atleast_2d(process.filter(after.belief))) if flags.filter else None
         return after, evidence, law
@@ -132,7 +132,7 @@ def _step(rest: Learner, flags: Options, form: Callable[..., Any], masks: Any, c
         return eqx.filter(learner.maximise(whole(model), summary, plan, count, eqx.combine(masks, flags)), eqx.is_array)
 
     def rebase(models: Any, before: stream.Stream) -> stream.Stream:
-        return stream.rebase(*(whole(model).emissions for model in models), before)
+        return stream.rebase(whole(models[0]).emissions, whole(models[1]).emissions, before)
 
     def update() -> Any:
         summaries = per_stream(summarise, (model, process), streams)
@@ -155,5 +155,5 @@ def _step(rest: Learner, flags: Options, form: Callable[..., Any], masks: Any, c
     else:
         model, process, streams = update()
     if average is not None:
-        average = jax.vmap(form(lambda *x: learner.average(*x, flags.free)))(model, average, plan.averaging)
+        average = jax.vmap(form(functools.partial(learner.average, free=flags.free)))(model, average, plan.averaging)
     return Learner(model, process, average, streams), Steps(log_probs, filtered, model if flags.history else None)

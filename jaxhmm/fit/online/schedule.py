@@ -90,7 +90,7 @@ class Schedule(eqx.Module):
             since = jnp.where(exact < WORD, (exact - self.average).astype(dtype), t - self.average)
             averaging = 1 / jnp.maximum(since + 1, 1)
         maximise = (exact >= self.warmup) & ((clock.phase[None] + ahead) % self.update_every == 0)
-        return Plan(*(jnp.where(active, x, 0) for x in (sizes, averaging, 1 / t)), maximise & active)
+        return Plan._make([*(jnp.where(active, x, 0) for x in (sizes, averaging, 1 / t)), maximise & active])
 
 
 @eqx.filter_jit

@@ -12,12 +12,12 @@ from jax import Array
 from jaxhmm import checks, parameters
 from jaxhmm.engine.tiles import LANES
 from jaxhmm.fit.frozen import Frozen, free_mask
-from jaxhmm.fit.online import learner
+from jaxhmm.fit.online import anchoring, blocks, learner, processes, stream
 from jaxhmm.fit.online.learner import Learner, Options
 from jaxhmm.fit.online.scan import Steps, scan
 from jaxhmm.fit.online.schedule import WORD, Clock, Schedule
 from jaxhmm.fit.steps import Totals
-from jaxhmm.models import Model, data, pieces
+from jaxhmm.models import HSMM, Model, data, pieces, tasks
 from jaxhmm.models.data import Batch
 
 SHORT = 4096  # shorter chunks are padded to a power of 2, so that few sizes are compiled
@@ -33,16 +33,19 @@ class State(eqx.Module):
     hold_unvisited: bool
     streams: int | None
     independent: bool
+    stationary: bool
+    past: Any  # (streams, lags, *event), if the emissions depend on earlier observations
 
     @property
     def model(self) -> Any:
         """The estimate: the average of the parameters, or the newest if there is no averaging."""
-        return self.unstack(self.learners.model if self.schedule.average is False else self.learners.average[0])
+        held = self.learners.model if self.schedule.average is False else self.learners.average[0]
+        return anchoring.leave(self.unstack(held), self.stationary)
 
     @property
     def latest(self) -> Any:
         """The newest parameters."""
-        return self.unstack(self.learners.model)
+        return anchoring.leave(self.unstack(self.learners.model), self.stationary)
 
     @property
     def steps(self) -> Any:
@@ -81,16 +84,33 @@ def init(
     hold_unvisited: bool = True,
     independent: bool = False,
     update_every: int = 1,
+    block: int | None = None,
     frozen: Frozen = (),
+    num_inputs: int | None = None,
 ) -> State:
-    """The state before any data, for one stream or a batch of `streams`. The options are those of `fit_online`."""
+    """The state before any data, for one stream or a batch of `streams`.
+
+    The options are those of `fit_online`. `num_inputs` is P, for a family of your own that takes covariates.
+    """
+    model.read([])
+    if model.varying:
+        raise ValueError("online EM needs transitions that do not vary")
+    if block is not None:
+        checks.count("block", block, least=2)
+        if isinstance(model, HSMM) or update_every != 1:
+            raise ValueError("block goes with an HMM, and takes the place of update_every")
     if streams is not None:
         checks.count("streams", streams, least=1)
-    schedule = Schedule(step_sizes, warmup, average, update_every)
+    schedule = Schedule(step_sizes, warmup, average, block or update_every)
     groups, members = (streams or 1, 1) if independent else (1, streams or 1)
-    learners, clock = _start(model, model.shape and groups, members, average is not False)
-    free = free_mask(model, frozen, also=["initial"])
-    return State(learners, clock, schedule, free, bool(hold_unvisited), streams, bool(independent))
+    model, num_inputs = parameters.cast(model, model.dtype), model.emissions.num_inputs or num_inputs
+    held, free = anchoring.enter(model, free_mask(model, frozen), num_inputs)
+    learners, clock = _start(model, held, num_inputs, groups, members, average is not False, block)
+    shape = streams or 1, model.emissions.lags, *model.emissions.event_shape
+    past = jnp.full(shape, jnp.nan, model.dtype) if model.emissions.lags else None
+    return State(
+        learners, clock, schedule, free, bool(hold_unvisited), streams, bool(independent), model.stationary, past
+    )
 
 
 def update(
@@ -104,7 +124,7 @@ def update(
     Returns:
         The new state, and the `.log_probs`, `.filter` and, if `history` is set, parameters of each step.
     """
-    batch, streams = as_batch(_index(state.learners.model.emissions, 0, abstract=True), y, lengths, inputs, allowed)
+    batch, streams = as_batch(_index(state.learners.model, 0, abstract=True), y, lengths, inputs, allowed)
     if streams != state.streams:
         raise ValueError(
             f"y must hold the streams that the state was made for, streams={state.streams}, got streams={streams}"
@@ -116,17 +136,14 @@ def update(
     return state, crop(state, found, length)
 
 
-def as_batch(emissions: Any, *arguments: Any) -> tuple[Batch, int | None]:
+def as_batch(model: Model, *arguments: Any) -> tuple[Batch, int | None]:
     """A user's data as a batch (B, T, ...) with lengths, and the number of streams: None for a lone one."""
-    given = data.read(emissions, *arguments)
+    given = model.read(*arguments)
     if isinstance(given, list):
         if not given:
             raise ValueError("y must hold at least one stream, but it is an empty list")
-        lengths = np.array([len(x.y) for x in given], np.int32)
-        return jax.tree.map(lambda *x: data.stack(x, len(given), lengths.max()), *given)._replace(lengths=lengths), len(
-            given
-        )
-    rank = given.y.ndim - len(emissions.event_shape)
+        return data.stack_batches(given, len(given), max(len(x.y) for x in given)), len(given)
+    rank = given.y.ndim - len(model.emissions.event_shape)
     if rank > 2:
         raise ValueError(f"y must be one stream or a batch with one axis, got shape {given.y.shape}")
     batch = given if rank == 2 else jax.tree.map(lambda x: x[None], given)
@@ -138,7 +155,7 @@ def as_batch(emissions: Any, *arguments: Any) -> tuple[Batch, int | None]:
 def advance(state: State, batch: Batch, filter: bool, history: bool) -> tuple[State, Steps]:
     """Feed a checked batch to the state. The steps are (B, T, ...), and the history (learners, T, ...)."""
     groups, dtype = len(state.clock.low), state.learners.model.initial.dtype
-    batch = jax.tree.map(lambda x: x.reshape(groups, len(x) // groups, *x.shape[1:]), batch)
+    batch = jax.tree.map(lambda x: x.reshape(groups, len(x) // groups, *x.shape[1:]), batch._replace(past=state.past))
     sizes = state.schedule.given_sizes(state.clock, batch.lengths.max(1), batch.y.shape[2], dtype)
     options = Options(state.free, state.hold_unvisited, state.schedule.update_every > 1, filter, bool(history))
     shared, work = (_without_sizes(state.schedule), options), (state.learners, state.clock, batch, sizes)
@@ -150,11 +167,11 @@ def advance(state: State, batch: Batch, filter: bool, history: bool) -> tuple[St
             slice(i, i + size) if i + size <= groups else np.arange(i, i + size) % groups
             for i in range(0, groups, size)
         ]
-        learners, clock, found = zip(*pieces.each(_advance, shared, [_index(work, i) for i in rows]), strict=True)
-        learners, clock, found = _join(learners, groups), _join(clock, groups), _join(found, groups)
+        results = zip(*pieces.each(_advance, shared, [_index(work, i) for i in rows]), strict=True)
+        learners, clock, found, past = (_join(x, groups) for x in results)
     else:
-        learners, clock, found = _advance(shared, work)
-    return dataclasses.replace(state, learners=learners, clock=clock), found
+        learners, clock, found, past = _advance(shared, work)
+    return dataclasses.replace(state, learners=learners, clock=clock, past=past), found
 
 
 def crop(state: State, found: Steps, length: int) -> Steps:
@@ -168,7 +185,8 @@ def crop(state: State, found: Steps, length: int) -> Steps:
 
     lone = state.streams is None
     history = jax.tree.map(lambda x: cut(x, lone or not state.independent), found.history)
-    return Steps(*jax.tree.map(lambda x: cut(x, lone), found[:2]), history)
+    found = jax.tree.map(lambda x: cut(x, lone), found._replace(history=None))
+    return found._replace(history=history and anchoring.leave(history, state.stationary))
 
 
 @eqx.filter_jit
@@ -187,13 +205,21 @@ def _index(tree: Any, index: Any, abstract: bool = False) -> Any:
 
 
 @eqx.filter_jit
-def _start(model: Model, groups: int, members: int, average: bool) -> tuple[Learner, Clock]:
-    model = parameters.cast(model, checks.float_type(*parameters.floats(model)))
-    model = model.replace(
-        initial=model.initial + jnp.where(parameters.is_valid(model), 0, jnp.nan).astype(model.initial.dtype)
+def _start(
+    model: Model, held: Model, num_inputs: int | None, groups: int, members: int, average: bool, block: int | None
+) -> tuple[Learner, Clock]:
+    dtype, emissions, dynamics = model.dtype, model.emissions, model.dynamics()
+    held = held.replace(initial=held.initial + jnp.where(parameters.is_valid(model), 0, jnp.nan).astype(dtype))
+    like = Batch(
+        jnp.ones((1, 1, *emissions.event_shape), dtype), jnp.ones((1, 1, num_inputs), dtype) if num_inputs else None
     )
-    like = Batch(jnp.ones((1, *model.emissions.event_shape), model.initial.dtype))
-    one = learner.start(model, like, members, average), Clock(*jnp.zeros(3, jnp.int32))
+    like = tasks.flatten(emissions, like)
+    if block:
+        streams = blocks.start(held, dynamics.log_initial, like, members, block)
+    else:
+        empty = stream.start(held, processes.of(held), like, dynamics.first_window() if model.stationary else None)
+        streams = jax.tree.map(lambda x: jnp.broadcast_to(x, (members, *x.shape)), empty)
+    one = learner.start(held, streams, average), Clock(*jnp.zeros(3, jnp.int32))
     return jax.tree.map(lambda x: jnp.broadcast_to(x, (groups, *x.shape)) if eqx.is_array(x) else x, one)
 
 
@@ -205,7 +231,13 @@ def _advance(shared: tuple[Schedule, Options], work: tuple[Learner, Clock, Batch
     bad = batch.lengths < 0  # only under tracing, where it must give NaN
     y = jnp.where(bad.reshape(*bad.shape, *(1,) * (batch.y.ndim - 2)), jnp.inf, batch.y)
     batch = batch._replace(y=y, lengths=jnp.where(bad, batch.y.shape[2], batch.lengths))
-    return scan(learners, clock, batch, sizes, schedule, options)
+    learners = anchoring.first_frames(learners, batch, (clock.low == 0) & (clock.high == 0), options.free)
+    emissions = _index(learners.model.emissions, 0, abstract=True)
+    batch, past = jax.vmap(lambda own: tasks.with_lags(emissions, own))(batch)
+    run = blocks.scan if isinstance(learners.streams, blocks.Blocks) else scan
+    return *run(learners, clock, batch, sizes, schedule, options), None if past is None else past.reshape(
+        -1, *past.shape[2:]
+    )
 
 
 @eqx.filter_jit

@@ -14,7 +14,7 @@ from jaxhmm.engine.loops import fastest, same
 from jaxhmm.fit.online.processes import Process
 from jaxhmm.fit.online.schedule import Plan
 from jaxhmm.fit.steps import emission_totals
-from jaxhmm.models import Model
+from jaxhmm.models import Model, tasks
 from jaxhmm.models.data import Batch
 
 
@@ -47,9 +47,12 @@ class Evidence(NamedTuple):
         return logspace.log(self.factor) + self.log_scale
 
 
-def start(model: Model, process: Process, like: Batch) -> Stream:
-    """An empty stream, whose observations will have the shapes of the one in `like`."""
-    dtype, belief, no = model.initial.dtype, process.start(), jnp.array(False)
+def start(model: Model, process: Process, like: Batch, window: Array | None) -> Stream:
+    """An empty stream, whose observations will have the shapes of the one in `like`.
+
+    With a stationary `window`, the process is taken to have been running already.
+    """
+    dtype, belief, no = model.initial.dtype, process.start(window), jnp.array(False)
 
     def fresh() -> Sums:
         moves = process.step(belief, no, model.initial, process.predict(belief, no)).moves
@@ -57,7 +60,7 @@ def start(model: Model, process: Process, like: Batch) -> Stream:
 
     sums = jax.tree.map(lambda x: jnp.zeros(x.shape, dtype), jax.eval_shape(fresh))
     zero = jnp.zeros(model.emissions.event_shape, dtype)
-    return Stream(belief, no, sums, jnp.zeros((), dtype), zero, zero)
+    return Stream(belief, jnp.array(window is not None), sums, jnp.zeros((), dtype), zero, zero)
 
 
 def advance(
@@ -65,7 +68,7 @@ def advance(
 ) -> tuple[Stream, Evidence]:
     """Take in one observation. `now` has N = 1, and its `lengths` is False in padding."""
     active = now.lengths
-    scores = model.scores(now.map_positions(lambda x: x[None])._replace(lengths=None))[0, 0]
+    scores = tasks.flat_scores(model.emissions, now)[0]
     step = process.step(stream.belief, stream.started, scores, prediction)
 
     def blend(old: Array, new: Array) -> Array:
@@ -76,7 +79,7 @@ def advance(
     fresh = Sums(
         moves, *_emitted(model.emissions, now, active & (step.peak != -jnp.inf), stream.sums.weight.shape[:-1])
     )
-    deviation = jnp.where(active & ~model.emissions.is_missing(now.y[0]), now.y[0] - stream.mean, 0)
+    deviation = jnp.where(active, deviations(model.emissions, now.y, stream.mean)[0], 0)
     after = Stream(
         jax.tree.map(lambda new, old: jnp.where(active, new, old), step.belief, stream.belief),
         stream.started | active,
@@ -88,6 +91,12 @@ def advance(
     # A maximum may pass over a NaN score, but this sum does not.
     poison = jnp.where(jnp.isnan(fastest().sum(same, scores)), jnp.nan, step.peak)
     return after, Evidence(jnp.where(active, step.evidence, 1), jnp.where(active, poison, 0))
+
+
+def deviations(emissions: Emission, y: Array, mean: Array) -> Array:
+    """(N, *event) the observations less `mean`, and 0 where they are missing."""
+    newest = y[:, -1] if emissions.lags else y
+    return jnp.where(emissions.is_missing(newest), 0, newest - mean[None])
 
 
 class Summary(NamedTuple):
@@ -110,7 +119,7 @@ def summarise(process: Process, stream: Stream) -> Summary:
 
 def rebase(old: Emission, new: Emission, stream: Stream) -> Stream:
     """The stream, with its statistics relative to `new` parameters."""
-    convert: Callable[..., Any] = lambda *sums: old.rebase(*sums, new)  # noqa: E731
+    convert: Callable[..., Any] = lambda weight, statistics: old.rebase(weight, statistics, new)  # noqa: E731
     for _ in stream.sums.weight.shape[:-1]:
         convert = jax.vmap(convert)
     return stream._replace(sums=stream.sums._replace(statistics=convert(*stream.sums[1:])))
@@ -118,11 +127,6 @@ def rebase(old: Emission, new: Emission, stream: Stream) -> Stream:
 
 def _emitted(emissions: Emission, now: Batch, used: Array, positions: tuple[int, ...]) -> Any:
     """The observation's weight and statistics, given each position."""
-    states = positions[-1]
-    totals = emission_totals(emissions, now, jnp.broadcast_to(used.astype(now.y.dtype), (1, states)))
-
-    def given_state(x: Array) -> Array:
-        own = np.eye(states, dtype=bool).reshape(states, states, *(1,) * (x.ndim - 1))
-        return jnp.broadcast_to(jnp.where(own, x[None], 0), positions + x.shape)
-
-    return jax.tree.map(given_state, totals)
+    certain = np.eye(positions[-1], dtype=now.y.dtype)[:, None]
+    totals = jax.vmap(lambda weights: emission_totals(emissions, now, weights))(certain)
+    return jax.tree.map(lambda x: jnp.broadcast_to(jnp.where(used, x, 0), positions + x.shape[1:]), totals)

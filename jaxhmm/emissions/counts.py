@@ -1,0 +1,111 @@
+"""Counts."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.special import betainc, gammainc, gammaincc
+
+from jaxhmm import checks, special
+from jaxhmm.constraints import NON_NEGATIVE, POSITIVE
+from jaxhmm.emissions.base import Emission, is_count, moments, weighted_sum
+from jaxhmm.parameters import parameter
+
+
+class Counts(Emission):
+    """The base of families of whole numbers that are not negative."""
+
+    @property
+    def support(self) -> str:
+        return "be counts (whole numbers, not negative), or NaN where missing"
+
+    def supports(self, y: Any) -> Any:
+        return is_count(y)
+
+    def _with_ties(self, y: Array, below: Array, above: Array) -> tuple[Array, Array]:
+        tie = jnp.exp(self.log_prob(y)) / 2
+        return jnp.where(y[:, None] > 0, below, 0) + tie, above + tie
+
+
+class Poisson(Counts):
+    """Poisson counts.
+
+    Attributes:
+        rate: (K,) the means. A state whose rate is 0 emits only zeros.
+    """
+
+    rate: Array = parameter(NON_NEGATIVE)
+
+    def check_shapes(self) -> None:
+        checks.shape("rate", self.rate, ("K",))
+
+    @classmethod
+    def like(cls, y: Any, states: int, inputs: Any = None) -> Self:
+        return cls(np.maximum(moments(y, states)[0], 1 / len(y)))
+
+    @property
+    def num_states(self) -> int:
+        return len(self.rate)
+
+    def log_prob(self, y: Array, inputs: Array | None = None) -> Array:
+        return special.poisson_log_prob(y[:, None], self.rate[None])
+
+    def sample(self, key: Array, states: Array, inputs: Array | None = None) -> Array:
+        return jax.random.poisson(key, self.rate[states])
+
+    def statistics(self, y: Array, weights: Array, inputs: Array | None = None) -> Array:
+        return weighted_sum(weights, y[:, None])
+
+    def m_step(self, weight: Array, statistics: Any, free: Self) -> Self:
+        return self.replace(rate=statistics / weight)
+
+    def tails(self, y: Array, inputs: Array | None = None) -> tuple[Array, Array]:
+        return self._with_ties(y, gammaincc(y[:, None], self.rate[None]), gammainc(y[:, None] + 1, self.rate[None]))
+
+
+class NegativeBinomial(Counts):
+    """Overdispersed counts, with variance mean + mean^2 / shape.
+
+    Attributes:
+        mean: (K,).
+        shape: (K,). The law tends to Poisson's as it grows.
+    """
+
+    mean: Array = parameter(NON_NEGATIVE)
+    shape: Array = parameter(POSITIVE)
+
+    def check_shapes(self) -> None:
+        checks.shape("mean", self.mean, ("K",))
+        checks.shape("shape", self.shape, self.mean.shape)
+
+    @classmethod
+    def like(cls, y: Any, states: int, inputs: Any = None) -> Self:
+        return cls(Poisson.like(y, states).rate, np.full(states, 2.0))
+
+    @property
+    def num_states(self) -> int:
+        return len(self.mean)
+
+    def log_prob(self, y: Array, inputs: Array | None = None) -> Array:
+        return special.negative_binomial_log_prob(y[:, None], self.mean[None], self.shape[None])
+
+    def sample(self, key: Array, states: Array, inputs: Array | None = None) -> Array:
+        factor_key, count_key = jax.random.split(key)
+        factor = jax.random.gamma(factor_key, self.shape[states], dtype=self.mean.dtype) / self.shape[states]
+        return jax.random.poisson(count_key, self.mean[states] * factor)
+
+    def statistics(self, y: Array, weights: Array, inputs: Array | None = None) -> tuple[Array, Array]:
+        # A count is Poisson given a hidden gamma factor, whose posterior is gamma too.
+        shape = y[:, None] + self.shape[None]
+        excess = special.excess(shape / (self.mean + self.shape)[None]) + special.log_minus_digamma(shape)
+        return weighted_sum(weights, y[:, None]), weighted_sum(weights, excess)
+
+    def m_step(self, weight: Array, statistics: Any, free: Self) -> Self:
+        return self.replace(mean=statistics[0] / weight, shape=special.gamma_shape(statistics[1] / weight))
+
+    def tails(self, y: Array, inputs: Array | None = None) -> tuple[Array, Array]:
+        count, mean, shape = jnp.broadcast_arrays(y[:, None], self.mean[None], self.shape[None])
+        below = betainc(shape, jnp.maximum(count, 1), shape / (mean + shape))
+        return self._with_ties(y, below, betainc(count + 1, shape, mean / (mean + shape)))

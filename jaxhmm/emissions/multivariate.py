@@ -1,0 +1,54 @@
+"""Normally distributed vectors."""
+
+from typing import Any, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxhmm import checks
+from jaxhmm.constraints import POSITIVE_DEFINITE
+from jaxhmm.emissions.base import moments
+from jaxhmm.emissions.linear import LinearGaussian
+from jaxhmm.parameters import parameter
+
+
+class MultivariateGaussian(LinearGaussian):
+    """Normal vectors with correlated coordinates. Missing coordinates are marginalised.
+
+    Attributes:
+        mean: (K, E).
+        covariance: (K, E, E), or (E, E) if all states share it.
+    """
+
+    mean: Array = parameter()
+    covariance: Array = parameter(POSITIVE_DEFINITE)
+
+    def check_shapes(self) -> None:
+        checks.shape("mean", self.mean, ("K", "E"))
+        checks.shape("covariance", self.covariance, (*self.mean.shape, *self.event_shape), self.event_shape * 2)
+
+    @classmethod
+    def like(cls, y: Any, states: int, inputs: Any = None, tied: bool = False) -> Self:
+        mean, variance = moments(y, states)
+        covariance = variance[..., None] * np.eye(mean.shape[-1])
+        return cls(mean, covariance[0] if tied else covariance)
+
+    @property
+    def event_shape(self) -> tuple[int, ...]:
+        return self.mean.shape[-1:]
+
+    def units(self) -> dict[str, Array]:
+        return {"mean": self.deviations()}
+
+    def matrices(self) -> tuple[Array, Array]:
+        return self.mean[..., None], self.covariance
+
+    def from_matrices(self, slopes: Array, covariance: Array) -> Self:
+        return self.replace(mean=slopes[..., 0], covariance=covariance)
+
+    def design(self, y: Array, inputs: Array | None) -> tuple[Array, Array]:
+        return y, jnp.ones((len(y), 1), y.dtype)
+
+    def sample(self, key: Array, states: Array, inputs: Array | None = None) -> Array:
+        return self.mean[states] + self.noise(key, states)

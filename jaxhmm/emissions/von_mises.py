@@ -1,0 +1,134 @@
+"""Angles."""
+
+import math
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.special import i0e, i1e
+
+from jaxhmm import checks, special
+from jaxhmm.constraints import POSITIVE
+from jaxhmm.emissions.base import Emission, weighted_sum
+from jaxhmm.parameters import parameter
+
+LEAST_RESULTANT = 1e-6  # the law is then uniform to that precision
+
+
+class VonMises(Emission):
+    """Angles in radians.
+
+    Attributes:
+        mean: (K,). Fitters move it freely, so read it modulo 2 pi.
+        concentration: (K,); about 1 over the variance, when it is large.
+    """
+
+    mean: Array = parameter()
+    concentration: Array = parameter(POSITIVE)
+
+    def check_shapes(self) -> None:
+        checks.shape("mean", self.mean, ("K",))
+        checks.shape("concentration", self.concentration, self.mean.shape)
+
+    @classmethod
+    def like(cls, y: Any, states: int, inputs: Any = None) -> Self:
+        return cls(np.full(states, np.angle(np.nansum(np.exp(1j * y)))), np.ones(states))
+
+    @property
+    def num_states(self) -> int:
+        return len(self.mean)
+
+    @property
+    def support(self) -> str:
+        return "be angles in radians, from -2 pi to 2 pi"
+
+    def supports(self, y: Any) -> Any:
+        return abs(y) <= 2 * math.pi + 1e-2
+
+    def units(self) -> dict[str, Array]:
+        return {"mean": jax.lax.rsqrt(1 + self.concentration)}
+
+    def log_prob(self, y: Array, inputs: Array | None = None) -> Array:
+        return self._log_density(y[:, None] - self.mean[None])
+
+    def sample(self, key: Array, states: Array, inputs: Array | None = None) -> Array:
+        """By rejection from a truncated normal law."""
+        concentration = self.concentration[states]
+
+        def propose(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            key, angle_key, accept_key = jax.random.split(carry[0], 3)
+            # 1 - cos(x) >= 2 x^2 / pi^2 on [-pi, pi], so this normal law bounds the density.
+            deviation = math.pi / 2 * jax.lax.rsqrt(concentration)
+            edge = math.pi / deviation
+            normal = jax.random.truncated_normal(angle_key, -edge, edge, states.shape, edge.dtype)
+            chance = jnp.exp(normal**2 / 2 - concentration * _versine(normal * deviation))
+            rejected = jax.random.uniform(accept_key, states.shape, edge.dtype) > chance
+            return key, jnp.where(carry[1] == jnp.inf, jnp.where(rejected, jnp.inf, normal * deviation), carry[1])
+
+        start = key, jnp.full_like(concentration, jnp.inf)
+        return _wrap(self.mean[states] + jax.lax.while_loop(lambda x: (x[1] == jnp.inf).any(), propose, start)[1])
+
+    def statistics(self, y: Array, weights: Array, inputs: Array | None = None) -> tuple[Array, Array]:
+        angles = y[:, None] - self.mean[None]
+        return weighted_sum(weights, jnp.sin(angles)), weighted_sum(weights, _versine(angles))
+
+    def m_step(self, weight: Array, statistics: Any, free: Self) -> Self:
+        step = jnp.where(free.mean, jnp.arctan2(statistics[0], weight - statistics[1]), 0)
+        spread = jnp.clip(
+            _rotate(weight, statistics, step)[1] / weight, 0.25 / special.LARGEST_SHAPE, 1 - LEAST_RESULTANT
+        )
+        guess = (1 - spread) * (2 - (1 - spread) ** 2) / (spread * (2 - spread))
+        return self.replace(mean=self.mean + step, concentration=special.solve(_odds, (1 - spread) / spread, guess))
+
+    def rebase(self, weight: Array, statistics: Any, new: Self) -> tuple[Array, Array]:
+        return _rotate(weight, statistics, new.mean - self.mean)
+
+    def floored(self, spread: Array) -> tuple[Self, Array]:
+        sharp = self.concentration >= special.LARGEST_SHAPE
+        return self.replace(concentration=jnp.minimum(self.concentration, special.LARGEST_SHAPE)), sharp
+
+    def tails(self, y: Array, inputs: Array | None = None) -> tuple[Array, Array]:
+        """The circle is cut at pi, for every state alike."""
+
+        def beyond(angle: Array) -> Array:
+            """The mass from `angle`, measured from the mean, up to pi."""
+            reach = jnp.minimum(abs(angle) + 10 * jax.lax.rsqrt(self.concentration)[None], math.pi)
+            far = jnp.exp(special.log_integral(jax.vmap(self._log_density), jnp.minimum(abs(angle), reach), reach))
+            return jnp.where(angle < 0, 1 - far, far)
+
+        angles, cut = _wrap(y[:, None] - self.mean[None]), _wrap(math.pi - self.mean)[None]
+        above = beyond(angles) + (jnp.where(angles > cut, 1, 0) - beyond(cut))
+        below = beyond(-angles) + (jnp.where(angles > cut, 0, 1) - beyond(-cut))
+        return jnp.clip(below, 0, 1), jnp.clip(above, 0, 1)
+
+    def _log_density(self, angles: Array) -> Array:
+        log_norm = special.LOG_TWO_PI + jnp.log(i0e(self.concentration))
+        return -self.concentration[None] * _versine(angles) - log_norm[None]
+
+
+def _versine(angle: Array) -> Array:
+    """1 - cos."""
+    return 2 * jnp.sin(angle / 2) ** 2
+
+
+def _wrap(angle: Array) -> Array:
+    return angle - 2 * math.pi * jnp.round(angle / (2 * math.pi))
+
+
+def _rotate(weight: Array, sums: Any, step: Array) -> tuple[Array, Array]:
+    """The sums of sines and versines, about a mean that is `step` further on."""
+    sine, versine = sums
+    return (
+        sine * jnp.cos(step) - (weight - versine) * jnp.sin(step),
+        versine + (weight - versine) * _versine(step) - sine * jnp.sin(step),
+    )
+
+
+def _odds(concentration: Array) -> Array:
+    """The mean cosine over the mean versine. The latter cancels when it is small, and comes from a series."""
+    cosine = i1e(concentration) / i0e(concentration)
+    large = concentration > (20 if concentration.dtype == jnp.float32 else 300)
+    series = special.polynomial([0, 1 / 2, 1 / 8, 1 / 8, 25 / 128, 13 / 32], 1 / jnp.where(large, concentration, 1))
+    return jnp.where(large, 1 / series - 1, cosine / jnp.where(large, 1, 1 - cosine))

@@ -1,0 +1,106 @@
+"""Conjugate priors, as imagined data."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxhmm import checks, parameters
+from jaxhmm.engine import Dynamics
+from jaxhmm.fit import process, steps
+from jaxhmm.models import HSMM, Model, data, tasks
+from jaxhmm.transitions import Logistic
+
+
+class Prior(eqx.Module):
+    """Data that a fit is to count beside the real ones, which makes it a maximum a posteriori estimate.
+
+    A count c on each probability of a law is a Dirichlet prior with concentration c + 1. Imagined observations
+    are the conjugate prior of any exponential family. Structural zeros get no counts.
+
+    Attributes:
+        initial: Counts of the first state: a number, or (K,).
+        transitions: Counts of moves: a number, or (K, K).
+        durations: Counts of visits of 0, ..., D steps: a number, or (K, D + 1).
+        observations: (N, *event) or None.
+        weights: How much each of those counts for each state: a number, or (N, K).
+        inputs: (N, P) their covariates, if the emissions need any.
+    """
+
+    initial: Any = 0.0
+    transitions: Any = 0.0
+    durations: Any = 0.0
+    observations: Any = None
+    weights: Any = 1.0
+    inputs: Any = None
+
+    def checked(self, model: Model) -> "Prior":
+        """This prior, as arrays that fit `model`."""
+        states, y, inputs = model.num_states, None, None
+        if self.observations is not None:
+            given = data.read(
+                model.emissions,
+                np.asarray(self.observations)[None],
+                None,
+                None if self.inputs is None else np.asarray(self.inputs)[None],
+                None,
+            )
+            y, inputs = given[:2]
+        table = jax.eval_shape(lambda x: x.log_table()[0], model.durations).shape if isinstance(model, HSMM) else ()
+        shapes = {
+            "initial": (states,),
+            "transitions": (states, states),
+            "durations": table,
+            "weights": (0 if y is None else y.shape[1], states),
+        }
+        counts = {name: checks.numbers(f"prior.{name}", getattr(self, name)) for name in shapes}
+        for name, value in counts.items():
+            checks.shape(f"prior.{name}", value, (), shapes[name])
+            checks.require(f"prior.{name}", value, (value >= 0) & (value < np.inf), "be finite and not negative")
+        if counts["durations"].any() and not table:
+            raise ValueError("prior.durations needs an HSMM")
+        if counts["transitions"].any() and isinstance(model.transitions, Logistic):
+            raise ValueError("prior.transitions does not apply to Logistic transitions")
+        if y is not None and inputs is None and model.emissions.num_inputs:
+            raise ValueError("prior.observations need prior.inputs, since the emissions do")
+        arrays = {name: np.broadcast_to(value, shapes[name]).astype(float) for name, value in counts.items()}
+        return parameters.cast(Prior(**arrays, observations=y, inputs=inputs), model.dtype)
+
+    def log_density(self, model: Model) -> Array:
+        """Up to a constant. The prior must be `checked`."""
+        dynamics = self._dynamics(model)
+        total = process.inner(self._counts(dynamics), dynamics)
+        if self.observations is None:
+            return total
+        scores = tasks.flat_scores(model.emissions, self._flat(model))
+        return total + process.inner(jnp.where(scores == -jnp.inf, 0, self.weights), scores)
+
+    def add_to(self, model: Model, totals: steps.Totals) -> steps.Totals:
+        """The data's `totals` and the imagined data's together."""
+        counts = self._counts(self._dynamics(model))
+        totals = totals._replace(counts=jax.tree.map(lambda x, y: x + y.reshape(x.shape), totals.counts, counts))
+        if self.observations is None:
+            return totals
+        flat = self._flat(model)
+        weights = jnp.where(tasks.flat_scores(model.emissions, flat) == -jnp.inf, 0, self.weights)
+        weight, statistics = jax.tree.map(jnp.add, totals[1:3], steps.emission_totals(model.emissions, flat, weights))
+        return totals._replace(weight=weight, statistics=statistics)
+
+    def _flat(self, model: Model) -> data.Batch:
+        return tasks.flatten(model.emissions, data.Batch(self.observations, self.inputs))
+
+    @staticmethod
+    def _dynamics(model: Model) -> Dynamics:
+        return model.dynamics(jnp.zeros((1, getattr(model.transitions, "num_inputs", 0)), model.dtype))
+
+    def _counts(self, dynamics: Dynamics) -> Dynamics:
+        given = {"log_initial": self.initial, "log_transitions": self.transitions, "log_durations": self.durations}
+
+        def count(path: Any, log_weights: Array) -> Array:
+            counts = jnp.broadcast_to(given.get(path[0].name, 0), log_weights.shape).astype(log_weights.dtype)
+            return jnp.where(log_weights == -jnp.inf, 0, counts)
+
+        return jax.tree.map_with_path(count, dynamics)

@@ -1,0 +1,70 @@
+"""The M-step of the hidden process."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxhmm import engine, parameters
+from jaxhmm.constraints import normalise
+from jaxhmm.engine import Dynamics, logspace
+from jaxhmm.models import HSMM, Model
+from jaxhmm.transitions import Logistic
+
+STEP_SIZES = (1.0, 0.5, 0.2, 0.05, 0.005, 0.0)
+
+
+def m_step(model: Model, counts: Dynamics, regression: Any, free: Any) -> Model:
+    """The model with the initial law, transitions and durations that best fit `counts`, or at least fit better."""
+    if model.stationary:
+        return _stationary_step(model, counts, free)
+    model = model.replace(initial=normalise(counts.log_initial, model.initial, free.initial))
+    return _closed_step(model, counts, regression, free)
+
+
+def inner(counts: Any, log_weights: Any) -> Array:
+    """The sum of counts times log-weights, in which a count of 0 silences any weight."""
+    terms = jax.tree.map(lambda count, x: (count * jnp.where(count == 0, 0, x)).sum(), counts, log_weights)
+    return jnp.stack(jax.tree.leaves(terms)).sum()
+
+
+def _closed_step(model: Model, counts: Dynamics, regression: Any, free: Any) -> Model:
+    if isinstance(model.transitions, Logistic):
+        new = model.replace(transitions=model.transitions.m_step(regression, free.transitions))
+    else:
+        new = model.replace(transitions=normalise(counts.log_transitions, model.transitions, free.transitions))
+    if isinstance(model, HSMM) and parameters.any_free(free.durations):
+        assert counts.log_durations is not None
+        new = new.replace(durations=model.durations.m_step(counts.log_durations, counts.log_tail, free.durations))
+    return new
+
+
+def _stationary_step(model: Model, counts: Dynamics, free: Any) -> Model:
+    """The first state now depends on the other weights, and there is no closed form.
+
+    Its term is linearised into more counts, which gives the right fixed point. A line search keeps the step uphill.
+    """
+    old = model.dynamics()
+    (pulled,) = jax.vjp(lambda x: engine.stationary(x).log_initial, old)[1](counts.log_initial)
+
+    def combine(own: Array, extra: Array, log_law: Array) -> Array:
+        # Counts in proportion to the law itself move no fixed point, and can keep the sum positive.
+        law = jnp.exp(log_law)
+        shortfall = jnp.maximum(logspace.divide(-extra - own / 2, law).max(-1, keepdims=True), 0)
+        return jnp.maximum(own + extra + shortfall * law, 0)
+
+    target = parameters.restore(
+        model, _closed_step(model, jax.tree.map(combine, counts, pulled, old), None, free), free
+    )
+
+    def between(size: Array) -> Model:
+        return parameters.map_parameters(lambda _, __, a, b: jnp.where(size == 1, b, a + size * (b - a)), model, target)
+
+    def gain(size: Array) -> Array:
+        return inner(counts, jax.tree.map(jnp.subtract, between(size).dynamics(), old))
+
+    sizes = jnp.array(STEP_SIZES, model.dtype)
+    slack = 8 * jnp.finfo(model.dtype).eps * jnp.stack([abs(x).sum() for x in jax.tree.leaves(counts)]).sum()
+    gains = jax.lax.map(gain, sizes)
+    return between(sizes[(gains >= jnp.nanmax(gains) - slack).argmax()])

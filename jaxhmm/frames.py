@@ -1,0 +1,66 @@
+"""Covariates in standard units, so that a regression on years, or on currents in amperes, is fitted as any other."""
+
+import abc
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from jaxhmm.parameters import Parameters
+
+
+class Frame(NamedTuple):
+    """Every value of a variable lies within `radius` of `origin`."""
+
+    origin: Any
+    radius: Any
+
+    def about_zero(self) -> "Frame":
+        return Frame(jnp.zeros_like(self.origin), abs(self.origin) + self.radius)
+
+
+class Framed(Parameters):
+    """Parameters of a linear predictor. While a fitter has set `frame`, the intercept is that at its origin."""
+
+    frame: eqx.AbstractVar[Frame | None]
+
+    @abc.abstractmethod
+    def choose_frame(self, observations: Frame, inputs: Frame, free: Self) -> Frame:
+        """The frame of the regressors; one about zero if the intercept is not `free`."""
+
+    @abc.abstractmethod
+    def shifted(self, by: Any) -> Self:
+        """The same predictor, of regressors from which `by` has been subtracted."""
+
+
+def anchor(model: Any, free: Any, observations: Any, inputs: Any) -> tuple[Any, Any]:
+    """The same model with its frames set, and its mask of `free` parameters to match."""
+
+    def set_frame(part: Framed, free: Any) -> Framed:
+        frame = part.choose_frame(observations, inputs, free)
+        return part.shifted(frame.origin).replace(frame=frame)
+
+    return _map(set_frame, model, free), _map(lambda part: part.replace(frame=Frame(False, False)), free)
+
+
+def release(model: Any) -> Any:
+    """The inverse of `anchor`."""
+    return _map(
+        lambda part: part if part.frame is None else part.shifted(-part.frame.origin).replace(frame=None), model
+    )
+
+
+def present(model: Any) -> bool:
+    """Whether any part of the model takes a frame."""
+    return any(isinstance(x, Framed) for x in jax.tree.leaves(model, is_leaf=lambda x: isinstance(x, Framed)))
+
+
+def _map(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
+    return jax.tree.map(
+        lambda x, *rest: function(x, *rest) if isinstance(x, Framed) else x,
+        tree,
+        *others,
+        is_leaf=lambda x: isinstance(x, Framed),
+    )

@@ -1,0 +1,127 @@
+"""Transitions that depend on covariates, and the start that transitions imply."""
+
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxhmm import checks
+from jaxhmm.engine import logspace
+from jaxhmm.frames import Frame, Framed
+from jaxhmm.linear import product, solve_free
+from jaxhmm.parameters import Parameters, parameter
+
+__all__ = ["Logistic", "Stationary"]
+
+
+class Stationary(Parameters):
+    """What a model holds for `initial="stationary"`."""
+
+    def __repr__(self) -> str:
+        return "'stationary'"
+
+
+def _mask(value: Any) -> Any:
+    if value is None:
+        return None
+    mask = checks.numbers("possible", value)
+    checks.shape("possible", mask, ("K", "K"))
+    return tuple(map(tuple, mask.astype(bool).tolist()))
+
+
+class Logistic(Framed):
+    """Transitions by multinomial regression on covariates.
+
+    The chance of moving from i to j after step t is in proportion to exp(intercept[i, j] + coefficients[i, j] @
+    inputs[t]). Only differences within a row matter, so fitters hold one entry of each: the diagonal, or else the
+    first that is possible.
+
+    Attributes:
+        intercept: (K, K).
+        coefficients: (K, K, P).
+        possible: A boolean mask (K, K) of the moves that can happen, or None for all.
+    """
+
+    intercept: Array = parameter()
+    coefficients: Array = parameter()
+    possible: Any = eqx.field(default=None, static=True, converter=_mask)
+    frame: Frame | None = eqx.field(default=None, kw_only=True, repr=False)
+
+    def check_shapes(self) -> None:
+        checks.shape("intercept", self.intercept, ("K", "K"))
+        checks.shape("intercept", self.intercept, self.intercept.shape[:1] * 2)
+        checks.shape("coefficients", self.coefficients, (*self.intercept.shape, "P"))
+        checks.shape("possible", self._possible, self.intercept.shape)
+
+    @property
+    def num_inputs(self) -> int:
+        """P."""
+        return self.coefficients.shape[-1]
+
+    def log_matrices(self, inputs: Array) -> Array:
+        """(..., K, K) log-probabilities, for `inputs` (..., P)."""
+        centred = inputs if self.frame is None else inputs - jnp.broadcast_to(self.frame.origin, inputs.shape)
+        logits = product("...p,ijp->...ij", centred, self.coefficients)
+        logits = jnp.where(
+            self._possible.reshape(_rank(logits)), logits + self.intercept.reshape(_rank(logits)), -jnp.inf
+        )
+        return logits - logspace.finite(logspace.total(logits, -1))[..., None]
+
+    def redundant(self) -> dict[str, np.ndarray]:
+        """Masks of the entries that fitters hold."""
+        reference = np.where(self._possible.diagonal(), np.arange(len(self._possible)), self._possible.argmax(1))
+        held = ~self._possible | np.eye(len(reference), dtype=bool)[reference]
+        return {"intercept": held, "coefficients": held[..., None]}
+
+    def units(self) -> dict[str, Array]:
+        return {} if self.frame is None else {"coefficients": 1 / self.frame.radius[None, None]}
+
+    def choose_frame(self, observations: Frame, inputs: Frame, free: Self) -> Frame:
+        slack = ~np.broadcast_to(free.intercept, self.intercept.shape) & ~self.redundant()["intercept"]
+        return inputs.about_zero() if slack.any() else inputs
+
+    def shifted(self, by: Any) -> Self:
+        # The reference entries stay where they are, and the others make up for them.
+        shift = product("ijp,p->ij", self.coefficients, by)
+        reference = (self.redundant()["intercept"] & self._possible).argmax(1)
+        shift -= shift[np.arange(len(shift)), reference][:, None]
+        return self.replace(intercept=self.intercept + jnp.where(self._possible, shift, 0))
+
+    def statistics(self, inputs: Array, counts: Array) -> tuple[Array, Array]:
+        """The gradient and curvature of the expected log-likelihood, from `inputs` (N, P) and `counts` (N, K, K)."""
+        assert self.frame is not None
+        design = jnp.pad(
+            (inputs - self.frame.origin[None]) / self.frame.radius[None], ((0, 0), (1, 0)), constant_values=1
+        )
+        probs = jnp.exp(self.log_matrices(inputs))
+        expected = counts.sum(-1, keepdims=True) * probs
+        eye = jnp.eye(len(self.intercept), dtype=probs.dtype)
+        spread = expected[..., None] * (eye[None, None] - probs[:, :, None])
+        return product("nij,nq->ijq", counts - expected, design), product("nijl,nq,nr->ijqlr", spread, design, design)
+
+    def m_step(self, statistics: tuple[Array, Array], free: Self) -> Self:
+        """A Newton step, damped so that it cannot lower the fit.
+
+        The curvature changes by at most a factor exp(s) over a step that moves the logits apart by s.
+        """
+        assert self.frame is not None
+        masks = (
+            jnp.broadcast_to(free.intercept, self.intercept.shape)[..., None],
+            jnp.broadcast_to(free.coefficients, self.coefficients.shape),
+        )
+        step = jax.vmap(solve_free)(statistics[1], statistics[0], jnp.concatenate(masks, -1))
+        apart = jnp.maximum(abs(step[:, :, None] - step[:, None]).sum(-1).max((1, 2)), 1e-6)
+        step *= (jnp.log1p(apart) / apart)[:, None, None]
+        coefficients = self.coefficients + step[..., 1:] / self.frame.radius[None, None]
+        return self.replace(intercept=self.intercept + step[..., 0], coefficients=coefficients)
+
+    @property
+    def _possible(self) -> np.ndarray:
+        return np.ones(self.intercept.shape, bool) if self.possible is None else np.array(self.possible)
+
+
+def _rank(matrices: Array) -> tuple[int, ...]:
+    return (1,) * (matrices.ndim - 2) + matrices.shape[-2:]
