@@ -1,8 +1,156 @@
 """`jaxhmm ion`."""
 
+import re
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
 import click
+
+POSITIVE = click.FloatRange(0, min_open=True)
 
 
 @click.group()
 def ion() -> None:
-    """The ion commands."""
+    """Single-channel recordings: levels, events and rate constants."""
+
+
+def _episodes(_: Any, __: Any, text: str | None) -> list[int] | None:
+    if text is None:
+        return None
+    numbers: list[int] = []
+    for part in text.split(","):
+        match = re.fullmatch(r"\s*(\d{1,6})\s*(?:-\s*(\d{1,6})\s*)?", part)
+        if not match or int(match[2] or match[1]) < int(match[1]):
+            raise click.BadParameter(f"give numbers and rising ranges, such as 1,4-9; cannot read {part!r}")
+        numbers += range(int(match[1]), int(match[2] or match[1]) + 1)
+    return numbers
+
+
+def _reading(command: Callable[..., None]) -> Callable[..., None]:
+    """The trace, the output folder, and the options of `jaxhmm.ion.read`."""
+    for option in reversed(
+        [
+            click.argument("trace", type=click.Path(exists=True, dir_okay=False, allow_dash=True)),
+            click.option(
+                "-o", "--output", required=True, type=click.Path(file_okay=False), help="Folder for the results."
+            ),
+            click.option("--sample-rate", type=POSITIVE, metavar="HZ", help="Overrides the file's."),
+            click.option(
+                "--channel", help="Name or number, from 1, of a channel or column; 'all' takes columns as episodes."
+            ),
+            click.option("--episodes", callback=_episodes, metavar="1,4-9", help="Those to read, numbered from 1."),
+            click.option(
+                "--decimal", type=click.Choice([".", ","]), help="A table's decimal mark, where it is ambiguous."
+            ),
+            click.option(
+                "--empty-rows", type=click.Choice(["missing", "skip"]), help="In a table without a time column."
+            ),
+            click.option("--ignore-time", is_flag=True, help="Take a table's rows as consecutive samples."),
+            click.option("--dtype", help="Read raw binary samples of this type, such as int16, float32 or '>i2'."),
+            click.option(
+                "--interleaved", type=click.IntRange(1), default=1, metavar="N", help="Channels in raw binary."
+            ),
+            click.option(
+                "--header-bytes", type=click.IntRange(0), default=0, metavar="N", help="Before raw binary samples."
+            ),
+            click.option("--scale", type=float, default=1.0, help="A factor for the current, such as pA per count."),
+        ]
+    ):
+        command = option(command)
+    return command
+
+
+@ion.command()
+@_reading
+@click.option("--levels", type=click.IntRange(1), metavar="N", help="How many levels. By default the data decide.")
+@click.option("--channels", type=click.IntRange(1), metavar="N", help="Identical channels, with equally spaced levels.")
+@click.option(
+    "--scheme", metavar="C1-C2-O", help="States and allowed moves: - both ways, > one way, commas for branches."
+)
+@click.option(
+    "--dwells",
+    type=click.Choice(["markov", "gamma", "lognormal", "table"]),
+    default="markov",
+    help="The dwell times' law.",
+)
+@click.option(
+    "--dead-time", type=click.FloatRange(0), default=0.0, metavar="SECONDS", help="The shortest event to keep."
+)
+@click.option("--closed", metavar="LEVEL", help="lowest, highest or a level's number. By default it is inferred.")
+@click.option("--drift/--no-drift", default=True, help="Estimate the baseline's drift.")
+@click.option("--hum/--no-hum", default=True, help="Estimate mains hum.")
+def idealize(trace: str, output: str, closed: str | None, **options: Any) -> None:
+    """Find the levels, events and rate constants of a recording.
+
+    TRACE is an ABF, Axograph or WinEDR file, a CSV, TSV or ATF table, a .npy array, raw binary, or - for standard
+    input. The folder gets report.txt, figure.png, events.csv, events.dwt, levels.csv, rates.csv, path.npy and
+    model.jaxhmm.
+
+    \b
+    Examples:
+      jaxhmm ion idealize patch.abf -o results
+      jaxhmm ion idealize patch.csv -o results --scheme C1-C2-O --dead-time 2e-4
+      jaxhmm ion idealize sweeps.axgd -o results --episodes 1-20 --channels 3
+    """
+    from jaxhmm import ion as library
+    from jaxhmm.ion.report import FILES
+
+    names = "levels", "channels", "scheme", "dwells", "dead_time", "drift", "hum"
+    model = {name: options.pop(name) for name in names}
+    _check_output(trace, output, FILES)
+    recording = library.read(trace, **options)
+    level = int(closed) if closed and closed.isdecimal() else closed
+    result = library.idealize(recording.episodes, recording.sample_rate, closed=level, **model)
+    title = Path(trace).name + (f", channel {recording.channel}" if recording.channel else "")
+    click.echo(library.write(result, output, unit=recording.unit, title=title, numbers=recording.numbers), nl=False)
+
+
+@ion.command()
+@_reading
+@click.option("--levels", type=click.IntRange(2), metavar="N", help="How many levels. By default the lead-in decides.")
+@click.option(
+    "--memory", type=POSITIVE, default=5.0, metavar="SECONDS", help="How long data are remembered; 5 by default."
+)
+@click.option("--lead-in", type=POSITIVE, metavar="SECONDS", help="The stretch that gives the starting values.")
+@click.option("--resume", is_flag=True, help="Go on from the folder's checkpoint, if it has one.")
+def track(trace: str, output: str, **options: Any) -> None:
+    """Follow a recording of any size, or a live pipe, with online EM.
+
+    TRACE is as for idealize. The folder gets parameters.csv, with a row every few tenths of a second; levels.npy,
+    with the filtered level of each sample; and checkpoint.jaxhmm, from which a killed run can be resumed.
+
+    \b
+    Examples:
+      jaxhmm ion track overnight.abf -o tracked
+      jaxhmm ion track overnight.abf -o tracked --resume
+      acquire | jaxhmm ion track - --dtype int16 --sample-rate 500000 -o live
+    """
+    from jaxhmm import ion as library
+    from jaxhmm.ion.tracking import FILES
+
+    settings = {name: options.pop(name) for name in ("levels", "memory", "lead_in", "resume")}
+    _check_output(trace, output, FILES)
+    with library.stream(trace, **options) as source:
+        assert source.sample_rate
+        live = not Path(trace).is_file()
+        tracker = library.track(_in_order(source.blocks), source.sample_rate, output, live=live, **settings)
+    for name, value in zip(tracker.columns(), tracker.values(), strict=True):
+        click.echo(f"{name:12} {value:.5g}")
+
+
+def _in_order(blocks: Iterable[tuple[int, Any]]) -> Iterator[Any]:
+    last = 0
+    for number, block in blocks:
+        if number < last:
+            raise ValueError(
+                "the episodes lie side by side in columns, so they cannot be streamed; choose one with --episodes"
+            )
+        last = number
+        yield block
+
+
+def _check_output(trace: str, output: str, files: Iterable[str]) -> None:
+    for path in (Path(output, name) for name in files):
+        if trace != "-" and path.exists() and path.samefile(trace):
+            raise ValueError(f"the results would overwrite {trace}; choose another folder")

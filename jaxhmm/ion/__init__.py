@@ -2,8 +2,28 @@
 
 from jaxhmm.ion.emission import Levels, previous
 from jaxhmm.ion.events import Events
+from jaxhmm.ion.formats import Recording, read, stream
 from jaxhmm.ion.idealization import Idealization, idealize
 from jaxhmm.ion.kinetics import Rates
+from jaxhmm.ion.report import summary, write
 from jaxhmm.ion.simulation import Simulation, simulate
+from jaxhmm.ion.tracker import Tracker
+from jaxhmm.ion.tracking import track
 
-__all__ = ["Events", "Idealization", "Levels", "Rates", "Simulation", "idealize", "previous", "simulate"]
+__all__ = [
+    "Events",
+    "Idealization",
+    "Levels",
+    "Rates",
+    "Recording",
+    "Simulation",
+    "Tracker",
+    "idealize",
+    "previous",
+    "read",
+    "simulate",
+    "stream",
+    "summary",
+    "track",
+    "write",
+]

@@ -6,11 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxhmm.fit import fit_em
+from jaxhmm.ion import events, starts
 from jaxhmm.ion.emission import Levels, previous
 from jaxhmm.models import HMM
 
 SLOTS = 8  # models are padded to a multiple of this many states, so that they share one compiled program
 SHORT = 2**19  # samples, beyond which that padding costs more than compiling
+ITERATIONS = 4  # in a round
+EDGE = 0.6  # rise times on either side of a transition, after which a step is within 2% of its end
 PER_LEVEL = ("mean", "deviation", "correlation")
 
 
@@ -24,6 +27,7 @@ class Chain(NamedTuple):
     width: Any
     level: np.ndarray  # (K,) of each state
     transitions: np.ndarray  # (K, K)
+    rise: float = 1.0  # the samples that a step takes
 
     @property
     def members(self) -> np.ndarray:
@@ -34,6 +38,11 @@ class Chain(NamedTuple):
     def occupancy(self) -> np.ndarray:
         """(L,) the levels' probabilities at equilibrium."""
         return equilibrium(self.transitions - np.eye(len(self.level))) @ self.members
+
+    @property
+    def edge(self) -> int:
+        """The samples on either side of a transition that the filter keeps off their level."""
+        return round(EDGE * self.rise) if self.rise > starts.FILTERED else 0
 
     def mirrored(self) -> "Chain":
         """The chain of the negated current."""
@@ -48,10 +57,12 @@ class Chain(NamedTuple):
         initial = equilibrium(self.transitions - np.eye(len(self.level)))
         return HMM(np.pad(initial, (0, extra)), np.pad(self.transitions, (0, extra)), emissions)
 
+    def _model_for(self, episodes: Sequence[np.ndarray]) -> HMM:
+        return self.model(SLOTS if sum(map(len, episodes)) <= SHORT else 1)
+
     def posterior(self, episodes: Sequence[np.ndarray]) -> tuple[float, np.ndarray]:
         """The log-likelihood, and the (T, L) probabilities of the levels with the episodes end to end."""
-        model = self.model(SLOTS if sum(map(len, episodes)) <= SHORT else 1)
-        found = model.posterior(list(episodes), inputs=[previous(y) for y in episodes])
+        found = self._model_for(episodes).posterior(list(episodes), inputs=[previous(y) for y in episodes])
         members = self.members.astype(np.float32)
         levels = np.concatenate([x.states[:, : len(members)] @ members for x in found])
         return sum(float(x.log_prob) for x in found), levels
@@ -60,15 +71,29 @@ class Chain(NamedTuple):
         """The most probable level of each sample."""
         return np.split(self.posterior(episodes)[1].argmax(1), np.cumsum([len(y) for y in episodes[:-1]], dtype=int))
 
-    def refit(self, episodes: Sequence[np.ndarray], iterations: int) -> "Chain":
-        """The chain after some iterations of EM, with its levels in rising order."""
+    def refit(self, episodes: Sequence[np.ndarray], rounds: int, rise: float) -> "Chain":
+        """The chain after some rounds of EM, with its levels in rising order. Steps take at least `rise` samples.
+
+        Samples on a filter's edges are kept from the estimates of current and noise. With them, the likeliest
+        fit to brief openings is a level of half their height and enormous noise.
+        """
+        chain = self
+        for _ in range(rounds):
+            paths = chain.decode(episodes)
+            found = max(rise, events.step_time(np.concatenate(episodes), np.concatenate(paths), chain.mean))
+            chain = chain._replace(rise=found)
+            inputs = [previous(y, events.interior(path, chain.edge)) for y, path in zip(episodes, paths, strict=True)]
+            chain = chain._improve(episodes, inputs)
+        return chain
+
+    def _improve(self, episodes: Sequence[np.ndarray], inputs: list[np.ndarray]) -> "Chain":
         gap = np.median(np.diff(self.mean)) if len(self.mean) > 1 else 0
         start = self._replace(width=np.hypot(1.5 * np.median(self.deviation), gap / 6))
         model = fit_em(
-            start.model(SLOTS),
+            start._model_for(episodes),
             list(episodes),
-            inputs=[previous(y) for y in episodes],
-            max_iterations=iterations,
+            inputs=inputs,
+            max_iterations=ITERATIONS,
             tolerance=None,
             frozen="initial",
             progress_bar=False,

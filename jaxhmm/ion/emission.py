@@ -75,7 +75,7 @@ class Levels(Emission):
     def statistics(self, y: Array, weights: Array, inputs: Array | None = None) -> tuple[Array, ...]:
         settled, moving, glitch = self._densities(y, inputs)
         weights = weights / (settled + moving + glitch)
-        held, z = weights * settled, self._standardise(y)
+        held, z = weights * settled * (1 if inputs is None else inputs[:, 2:]), self._standardise(y)
         lagged, gate = self._lagged(len(y), inputs)
         terms = held, held * z, held * z**2, held * gate * z * lagged, held * gate * (z**2 + lagged**2) / 2
         return tuple(x.sum(0) for x in (*terms, weights * moving))
@@ -107,9 +107,9 @@ class Levels(Emission):
 
     def _lagged(self, length: int, inputs: Array | None) -> tuple[Array, Array]:
         """The previous sample's residual under each level, and how far it can be believed to belong there."""
-        inputs = jnp.zeros((length, 2), self.mean.dtype) if inputs is None else inputs
+        inputs = jnp.zeros((length, 3), self.mean.dtype) if inputs is None else inputs
         lagged = self._standardise(inputs[:, 0])
-        return lagged, inputs[:, 1:] / (1 + jnp.minimum((lagged / REACH) ** 2, 10) ** 8)
+        return lagged, inputs[:, 1:2] / (1 + jnp.minimum((lagged / REACH) ** 2, 10) ** 8)
 
     def _densities(self, y: Array, inputs: Array | None) -> tuple[Array, Array, Array]:
         """The parts of the mixture, in units of `width`. The last has Cauchy tails, so the sum never underflows."""
@@ -124,9 +124,14 @@ class Levels(Emission):
         return rest * (1 - self.transit) * settled, rest * self.transit * moving, GLITCH / (10 * math.pi * (1 + far**2))
 
 
-def previous(y: np.ndarray) -> np.ndarray:
-    """The inputs of `Levels` for a sequence (T,): (T, 2), each sample's predecessor and whether it is known."""
-    inputs = np.zeros((len(y), 2), y.dtype)
+def previous(y: np.ndarray, settled: Any = True) -> np.ndarray:
+    """The (T, 3) inputs of `Levels` for a sequence (T,).
+
+    They are each sample's predecessor, whether that is known, and `settled`: whether EM may take the levels'
+    current and noise from the sample.
+    """
+    inputs = np.zeros((len(y), 3), np.result_type(y, np.float32))
+    inputs[:, 2] = settled
     inputs[1:, 1] = ~np.isnan(y[:-1])
     inputs[1:, 0] = np.nan_to_num(y[:-1])
     return inputs

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from scipy import ndimage
 
 GAP = -1  # the level of a stretch without data
 ISOLATED = 3  # rise times without another transition, on both sides of a step whose shape is measured
@@ -51,6 +52,24 @@ def resolve(path: np.ndarray, least: int) -> np.ndarray:
     kept = lengths >= min(least, lengths.max(initial=0))
     source = np.maximum.accumulate(np.where(kept, np.arange(len(kept)), kept.argmax() if len(kept) else 0))
     return np.repeat(levels[source], lengths)
+
+
+def interior(path: np.ndarray, margin: int) -> np.ndarray:
+    """Which samples have `margin` others between them and the nearest transition."""
+    starts, lengths, _ = runs(path)
+    since = np.arange(len(path)) - np.repeat(starts, lengths)
+    return (since >= margin) & (since < np.repeat(lengths, lengths) - margin)
+
+
+def without_transits(path: np.ndarray, longest: int) -> np.ndarray:
+    """`path` without visits of up to `longest` samples that lie on the way from one level to another."""
+    _, lengths, levels = runs(path)
+    steps = np.sign(np.diff(levels))
+    passed = np.flatnonzero((steps[:-1] == steps[1:]) & (lengths[1:-1] <= longest)) + 1
+    if not len(passed):
+        return path
+    kept = np.repeat(~np.isin(np.arange(len(levels)), passed), lengths)
+    return path[ndimage.distance_transform_edt(~kept, return_distances=False, return_indices=True)[0]]
 
 
 def table(paths: list[np.ndarray], currents: list[np.ndarray]) -> Events:

@@ -21,7 +21,6 @@ class Gating(NamedTuple):
     episodes: list[np.ndarray]
     paths: list[np.ndarray]  # before any dead time
     chain: Chain
-    rise: float  # samples
 
     @property
     def limit(self) -> float:
@@ -34,8 +33,10 @@ class Gating(NamedTuple):
         changes = sum(np.count_nonzero(np.diff(path)) for path in self.paths)
         price = 2 * np.log(sum(map(len, self.paths)) / (changes + 1) + 1)
         needed = 2 * price / gaps.min(initial=np.inf) ** 2
-        noise = needed + max(needed - 1, 0) * 2 * correlation / (1 - correlation)
-        return float(np.hypot(HALF_AMPLITUDE * self.rise, noise))
+        memory = (1 + correlation) / (1 - correlation)  # samples for each independent one
+        memory = min(memory, chain.rise) if chain.rise > starts.FILTERED else memory
+        noise = needed + max(needed - 1, 0) * (memory - 1)
+        return float(np.hypot(HALF_AMPLITUDE * chain.rise, noise))
 
     def with_gaps(self, paths: list[np.ndarray]) -> list[np.ndarray]:
         """`paths`, broken wherever enough samples are missing to hide a visit that could otherwise be seen."""
@@ -73,7 +74,7 @@ class Gating(NamedTuple):
         Sampling misses a visit of u < stride samples with chance 1 - u / stride: as many in all as the
         idealisation misses, if the stride is twice its limit. Visits of two such steps are all found.
         """
-        if self.rise <= starts.FILTERED and dead <= 1:
+        if self.chain.rise <= starts.FILTERED and dead <= 1:
             return 1, 1
         stride = max(round(2 * self.limit), -(-dead // MOST_STEPS), 1)
         return stride, max(2, -(-dead // stride))

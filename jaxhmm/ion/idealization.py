@@ -17,7 +17,7 @@ from jaxhmm.ion.gating import Gating
 from jaxhmm.ion.kinetics import Rates
 from jaxhmm.ion.levels import decompose
 from jaxhmm.ion.scheme import Scheme
-from jaxhmm.models import Model
+from jaxhmm.models import HSMM, Model
 
 MIN_SAMPLES = 50
 
@@ -69,6 +69,18 @@ class Idealization:
     def rates(self) -> Rates:
         """The rate constants with their errors, fitted on first use."""
         return self._fit_rates()
+
+    @property
+    def semi_markov(self) -> bool:
+        """Whether the model has laws of its own for the dwell times."""
+        return isinstance(self.model, HSMM)
+
+    @staticmethod
+    def episodes(samples: Any) -> list[np.ndarray]:
+        """`path`, `current`, `drift` or `hum` as a list with one (T,) array for each episode."""
+        if isinstance(samples, list) or (samples.ndim == 2 and samples.shape[1] > 1):
+            return list(samples)
+        return [samples.ravel()]
 
     @property
     def occupancy(self) -> np.ndarray:
@@ -131,7 +143,7 @@ def idealize(
     if channels:
         chain = meaning.equally_spaced(chain, channels)
 
-    gating = Gating(episodes, chain.decode(episodes), chain, found.rise)
+    gating = Gating(episodes, chain.decode(episodes), chain)
     amplitudes, count = centre + scale * chain.mean, len(chain.mean)
     occupancy = np.bincount(np.concatenate(gating.paths), minlength=count) / len(y)
     closed, reason = _closed(closed, count, parsed) or meaning.closed_level(amplitudes, chain.deviation, occupancy)
@@ -146,6 +158,7 @@ def idealize(
         model, paths = chain.model(), chain.decode(episodes)
     elif dwells != "markov" and count > 1:
         model, paths = semimarkov.refine(gating, dwells)
+    paths = [events.without_transits(path, chain.edge) for path in paths]
     paths = [events.resolve(path, dead) for path in paths]
     return Idealization(
         path=shaped(np.concatenate(paths)),
@@ -160,7 +173,7 @@ def idealize(
         closed_reason=reason,
         channels=channels,
         mains=found.mains.frequency if found.mains else None,
-        rise_time=found.rise / sample_rate,
+        rise_time=chain.rise / sample_rate,
         detection_limit=gating.limit / sample_rate,
         dead_time=dead / sample_rate,
         events=events.table(gating.with_gaps(paths), [centre + scale * x for x in episodes]),
@@ -183,7 +196,7 @@ def _episodes(current: Any) -> tuple[np.ndarray, np.ndarray, Callable[[np.ndarra
             raise ValueError(
                 f"current has shape {array.shape}, but a row is an episode: pick a column, or transpose it"
             )
-        episodes = list(array) if array.ndim == 2 and array.shape[1] > 1 else [array.ravel()]
+        episodes = Idealization.episodes(array)
     y, cuts = np.concatenate(episodes, dtype=float), np.cumsum([len(x) for x in episodes[:-1]], dtype=int)
     checks.require("current", y, ~np.isinf(y), "be finite, or NaN where it is missing")
     if (seen := np.count_nonzero(~np.isnan(y))) < MIN_SAMPLES:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxhmm.ion import baseline, events, search, starts
+from jaxhmm.ion import baseline, search, starts
 from jaxhmm.ion.chain import Chain
 
 PIECE, PIECES = 2**13, 16  # the excerpt of a long recording on which levels are sought
@@ -19,7 +19,6 @@ class Decomposition(NamedTuple):
     drift: np.ndarray  # (T,)
     hum: np.ndarray  # (T,)
     mains: baseline.Mains | None
-    rise: float  # samples
 
 
 def decompose(
@@ -56,14 +55,13 @@ def decompose(
             survey, searched = starts.survey(y - hum - drift, sample_rate, rise, False), hum + drift
             chain = search.search(excerpt(), survey, rise, levels)
             continue
-        chain = chain.refit(excerpt(), search.ITERATIONS)
+        chain = chain.refit(excerpt(), search.ROUNDS, rise)
         if np.std(hum + drift - before) < SETTLED * noise:
             break
     chain = chain.simplest(excerpt())
     if len(y) > PIECE * PIECES:
-        chain = chain.refit(np.split(y - hum - drift, cuts), 2)
-    rise = max(rise, events.step_time(np.concatenate(excerpt()), np.concatenate(chain.decode(excerpt())), chain.mean))
-    return Decomposition(chain, drift, hum, mains, rise)
+        chain = chain.refit(np.split(y - hum - drift, cuts), 1, rise)
+    return Decomposition(chain, drift, hum, mains)
 
 
 def _excerpt(y: np.ndarray, cuts: np.ndarray) -> list[slice]:

@@ -16,9 +16,11 @@ from jaxhmm.ion.chain import SLOTS, Chain
 
 MAX_LEVELS = 16
 PATIENCE = 2  # further levels that are tried without gain
-ITERATIONS = 10
+ROUNDS = 2
 MIN_SAMPLES = 5
 DISTINCT = 7.0  # the squared signal-to-noise ratio that a typical visit needs against every other level
+FAR, RARE = 4.0, 0.01  # an artefact's distance, in spans of the other levels, and its share of the samples
+MEMORY = 0.1  # the least lag-1 autocorrelation of levels that show no valley between them
 LAGS = 4
 MEMORIES = (8, 32, 128)  # samples, of running means that predict slow noise
 
@@ -34,13 +36,16 @@ def search(episodes: Sequence[np.ndarray], survey: starts.Survey, rise: float, l
     for mixture in mixtures[levels.start - 1 :]:
         if best is not None and len(mixture.means) > max(last, len(best.mean) + PATIENCE):
             break
-        chain = _start(y, mixture.means, survey.scale).refit(episodes, ITERATIONS)
+        chain = _start(y, mixture.means, survey.scale).refit(episodes, ROUNDS, rise)
         while True:
             path = chain.posterior(episodes)[1].argmax(1)
-            if len(kept := _real_levels(chain, path, rise, levels.start)) == len(chain.mean):
+            if len(kept := _real_levels(chain, path, levels.start)) == len(chain.mean):
                 break
-            chain = chain.take(kept).refit(episodes, ITERATIONS // 2)
-        rank = -_peaks(y, chain), description_length(y[::stride], path[::stride], chain.mean)
+            chain = chain.take(kept).refit(episodes, 1, rise)
+        peaks = _peaks(y, chain)
+        if best is not None and peaks == 1 and len(chain.mean) > 1 and np.corrcoef(path[1:], path[:-1])[0, 1] < MEMORY:
+            continue  # these levels only trace the shape of the noise
+        rank = -peaks, description_length(y[::stride], path[::stride], chain.mean)
         if rank < lowest:
             lowest, best = rank, chain
     assert best is not None
@@ -101,7 +106,7 @@ def _peaks(y: np.ndarray, chain: Chain) -> int:
     return int(peaks)
 
 
-def _real_levels(chain: Chain, path: np.ndarray, rise: float, least: int) -> list[int]:
+def _real_levels(chain: Chain, path: np.ndarray, least: int) -> list[int]:
     """At least `least` levels, without those that are unused, only passed through, or lost in a neighbour's noise."""
     count = len(chain.mean)
     samples = np.bincount(path, minlength=count)
@@ -115,8 +120,10 @@ def _real_levels(chain: Chain, path: np.ndarray, rise: float, least: int) -> lis
             break
         gaps = (chain.mean[others] - chain.mean[k]) / np.maximum(chain.deviation[others], chain.deviation[k])
         smeared = chain.deviation[k] > 2 * chain.deviation[others].max() and abs(gaps).min() < 2
-        passed = kept[0] < k < kept[-1] and (smeared or (rise > starts.FILTERED and dwell[k] < rise + 0.5))
-        if samples[k] < MIN_SAMPLES or passed or (gaps**2).min() * independent[k] < DISTINCT:
+        passed = kept[0] < k < kept[-1] and (smeared or (chain.rise > starts.FILTERED and dwell[k] < chain.rise + 0.5))
+        far = len(others) > 1 and abs(chain.mean[others] - chain.mean[k]).min() > FAR * np.ptp(chain.mean[others])
+        artefact = far and samples[k] < RARE * len(path) and samples[k] < 3.5 * dwell[k]
+        if samples[k] < MIN_SAMPLES or passed or artefact or (gaps**2).min() * independent[k] < DISTINCT:
             kept = others
     return kept
 

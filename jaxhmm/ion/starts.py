@@ -10,6 +10,7 @@ from scipy import ndimage, special
 SCALES = (1, 4, 16, 64)  # samples averaged, to bring levels out of the noise
 CLEAR = 0.1  # nats of negentropy, at which a histogram shows its levels well enough
 WINDOW = 0.05  # seconds in which the baseline moves by less than the noise
+AGILITY = 4  # how much shorter the windows are that follow a quick drift
 BINS_PER_DEVIATION = 5
 MAX_BINS = 4096
 FILTERED = 1.15  # the rise time, in samples, above which steps are not taken to be instant
@@ -59,12 +60,10 @@ def survey(y: np.ndarray, sample_rate: float, rise: float, drifting: bool) -> Su
             break
         deviation = noise(means, int(np.ceil(2 * rise / scale)) if rise > FILTERED else 1) or 1e-3
         size = max(int(WINDOW * sample_rate), 256, 16 * scale) // scale
-        offsets = _align(means, size, deviation) if drifting else np.zeros(1)
-        knots = (np.arange(len(offsets)) + 0.5) * size
-        level = means - np.interp(np.arange(len(means)), knots, offsets)
-        centres, counts = _histogram(level[np.isfinite(level)], deviation)
+        drift = _drift(means, size, deviation) if drifting else np.zeros(len(means))
+        centres, counts = _histogram(means - drift, deviation)
         if (score := _negentropy(counts)) > best:
-            best, found = score, Survey(np.interp(np.arange(len(y)) / scale, knots, offsets), centres, counts, scale)
+            best, found = score, Survey(_spread(drift, scale, len(y)), centres, counts, scale)
         if best > CLEAR:
             break
     assert found is not None
@@ -102,6 +101,30 @@ def _fit_mixtures(centres: np.ndarray, counts: np.ndarray, means: np.ndarray, de
     return Mixture(means[order], weights[order], bics.min())
 
 
+def _drift(y: np.ndarray, size: int, deviation: float) -> np.ndarray:
+    """The baseline from windows of `size` samples; or from shorter ones, if they sharpen the histogram.
+
+    Short windows can also follow the gating, but then move in bursts.
+    """
+    slow = _spread(_align(y, size, deviation), size, len(y))
+    if size < 16 * AGILITY:
+        return slow
+    offsets = ndimage.uniform_filter1d(_align(y, size // AGILITY, deviation), AGILITY, mode="nearest")
+    quick, speeds = _spread(offsets, size // AGILITY, len(y)), abs(np.diff(offsets, append=offsets[-1]))
+    gain = _entropy(y - slow, deviation) - _entropy(y - quick, deviation)
+    return quick if gain > CLEAR and np.median(speeds) > 0.6 * speeds.mean() else slow
+
+
+def _spread(values: np.ndarray, size: int, length: int) -> np.ndarray:
+    """The values of successive windows of `size` samples, at each sample."""
+    return np.interp(np.arange(length), (np.arange(len(values)) + 0.5) * size - 0.5, values)
+
+
+def _entropy(y: np.ndarray, deviation: float) -> float:
+    centres, counts = _histogram(y, deviation)
+    return special.entr(counts / counts.sum()).sum() + np.log(centres[1] - centres[0])
+
+
 def _align(y: np.ndarray, size: int, deviation: float) -> np.ndarray:
     """Each window's offset: the small shift from the last that best lays its histogram on those before it."""
     low, high = np.nanquantile(y, [1e-4, 1 - 1e-4])
@@ -125,6 +148,7 @@ def _align(y: np.ndarray, size: int, deviation: float) -> np.ndarray:
 
 
 def _histogram(y: np.ndarray, deviation: float) -> tuple[np.ndarray, np.ndarray]:
+    y = y[np.isfinite(y)]
     low, high = np.quantile(y, [1e-4, 1 - 1e-4], method="nearest")
     bins = int(np.clip(3 * (high - low) / deviation, 30, 200))
     counts, edges = np.histogram(y, bins, (low - deviation, high + deviation))

@@ -1,0 +1,106 @@
+"""Reading recordings: all at once, or as a stream of blocks in constant memory."""
+
+import contextlib
+import math
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxhmm.files import PathLike
+from jaxhmm.ion.formats import binary, instruments, text
+from jaxhmm.ion.formats.source import Blocks, Options, Source
+
+
+class Recording(NamedTuple):
+    """One channel of a file.
+
+    Attributes:
+        episodes: A (T,) array for each, with NaN where samples are missing.
+        sample_rate: In Hz.
+        unit: As the file gives it, or "".
+        channel: Its name, or "".
+        numbers: Each episode's number in the file, from 1.
+    """
+
+    episodes: list[np.ndarray]
+    sample_rate: float
+    unit: str
+    channel: str
+    numbers: list[int]
+
+
+def read(path: PathLike, **options: Any) -> Recording:
+    """Read an ABF, Axograph or WinEDR file, a CSV, TSV or ATF table, a `.npy` array or raw binary; "-" is stdin.
+
+    Args:
+        sample_rate: In Hz. It overrides the file's, or that of its time column.
+        channel: A channel's or column's name, or its number from 1. "all" takes each column as an episode.
+        episodes: The numbers, from 1, of those to read.
+        decimal: "." or ",", for a table in which that is ambiguous.
+        empty_rows: "missing" or "skip", for a table that has such rows but no time column.
+        ignore_time: Take a table's rows as consecutive samples, whatever its time column says.
+        dtype: The type of raw binary samples, such as "int16" or ">f4".
+        interleaved: How many channels alternate in raw binary.
+        header_bytes: How many bytes come before them.
+        scale: A factor for the current, such as pA per count.
+    """
+    with stream(path, **options) as source:
+        parts: dict[int, list[np.ndarray]] = {}
+        for number, block in source.blocks:
+            parts.setdefault(number, []).append(block)
+    assert source.sample_rate
+    numbers = sorted(parts)
+    return Recording(
+        [np.concatenate(parts[n]) for n in numbers], source.sample_rate, source.unit, source.channel, numbers
+    )
+
+
+@contextlib.contextmanager
+def stream(path: PathLike, **options: Any) -> Iterator[Source]:
+    """The file as a `Source`, whose blocks are read on demand. The options are those of `read`."""
+    chosen, suffix = Options(**options), Path(path).suffix.lower()
+    name = "standard input" if str(path) == "-" else str(path)
+    with contextlib.ExitStack() as stack:
+        file = sys.stdin.buffer if str(path) == "-" else stack.enter_context(open(path, "rb"))
+        with _naming(name):
+            if chosen.dtype:
+                source = binary.raw(file, chosen)
+            elif suffix in instruments.READERS:
+                source = instruments.recording(path, chosen)
+            elif suffix == ".npy":
+                source = binary.array(path, chosen)
+            else:
+                source = text.table(stack.enter_context(text.decoded(file, suffix)), chosen)
+            rate = source.sample_rate if chosen.sample_rate is None else chosen.sample_rate
+            if rate is None:
+                raise ValueError("it does not state its sample rate and has no time column; give --sample-rate")
+            if not 0 < rate < math.inf:
+                raise ValueError(f"the sample rate must be a positive number of Hz, got {rate}")
+        unit = source.unit if chosen.scale == 1 else ""
+        yield Source(_selected(source.blocks, chosen, name), float(rate), unit, source.channel)
+
+
+def _selected(blocks: Blocks, options: Options, name: str) -> Blocks:
+    last, wanted = 0, None if options.episodes is None else set(options.episodes)
+    with _naming(name):
+        for number, block in blocks:
+            last = max(last, number)
+            if len(block) and (wanted is None or number in wanted):
+                if np.isinf(block).any():
+                    raise ValueError("it holds an infinite sample; use NaN for one that is missing")
+                yield number, np.asarray(block, float) * options.scale
+        if not last:
+            raise ValueError("it holds no samples")
+        if absent := [n for n in sorted(wanted or ()) if not 1 <= n <= last]:
+            raise ValueError(f"there is no episode {absent[0]}; they are numbered from 1 to {last}")
+
+
+@contextlib.contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, EOFError) as error:
+        raise ValueError(f"{name}: {error}") from None

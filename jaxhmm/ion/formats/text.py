@@ -1,0 +1,210 @@
+"""Tables of numbers as people save them: CSV, TSV and ATF, with titles, decimal commas and empty cells."""
+
+import collections
+import contextlib
+import csv
+import gzip
+import io
+import itertools
+import math
+import re
+import warnings
+from collections.abc import Iterator
+from typing import IO, NamedTuple
+
+import numpy as np
+
+from jaxhmm.ion.formats import columns
+from jaxhmm.ion.formats.source import BLOCK, Options, Source
+
+DELIMITERS = ("\t", ";", "|", ",", " ")
+WHOLE_LINE = "\n"
+MISSING = {"", "nan", "na", "n/a", "#n/a", "null", "none", "-", "--", "?", "."}
+NUMBER = re.compile(r"[-+\u2212]?(?=[.,]?\d)[\d.,]+([eE][-+\u2212]?\d+)?")
+GROUPED = {mark: re.compile(rf"[-+\u2212]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+(?![\d\{mark}])") for mark in ".,"}
+SPLIT_NUMBER = re.compile(r"(^|,)(-0,\d|-?\d+,0\d)")  # no two whole numbers are written like this
+SAMPLED = 2000  # lines from which the layout is judged
+
+
+class Layout(NamedTuple):
+    """How a line is read."""
+
+    delimiter: str
+    decimal: str
+    numeric: list[bool]  # for each column
+
+    def parse(self, line: str) -> list[float]:
+        """A row's numbers. Raises ValueError, with the reason, if it is not a row of this table."""
+        cells = split(line, self.delimiter)
+        if any(cells[len(self.numeric) :]):
+            raise ValueError(f"has {len(cells)} cells, where the others have {len(self.numeric)}")
+        cells += [""] * (len(self.numeric) - len(cells))
+        return [self._number(cell) if used else math.nan for cell, used in zip(cells, self.numeric, strict=False)]
+
+    def parse_plain(self, lines: list[str]) -> np.ndarray | None:
+        """Many rows at once, if all their cells are plain numbers."""
+        if self.decimal == ",":
+            if "." in (text := "".join(lines)) or self.delimiter == ",":
+                return None
+            lines = text.replace(",", ".").splitlines()
+        delimiter = {" ": None, WHOLE_LINE: ";"}.get(self.delimiter, self.delimiter)
+        with contextlib.suppress(ValueError, UserWarning), warnings.catch_warnings(action="error"):
+            values = np.loadtxt(lines, delimiter=delimiter, comments=None, quotechar='"', ndmin=2)
+            return values if values.shape == (len(lines), len(self.numeric)) and all(self.numeric) else None
+        return None
+
+    def _number(self, cell: str) -> float:
+        if cell.lower() in MISSING:
+            return math.nan
+        other = ",."[self.decimal == ","]
+        if NUMBER.fullmatch(cell) and (other not in cell or GROUPED[other].match(cell)):
+            with contextlib.suppress(ValueError):
+                return float(cell.replace(other, "").replace(",", ".").replace("\u2212", "-"))
+        raise ValueError(f"has {cell[:40]!r}, which is not a number with {self.decimal!r} as its decimal mark")
+
+
+def decoded(file: IO[bytes], suffix: str) -> IO[str]:
+    """The file as text, with any of the three line endings."""
+    return io.TextIOWrapper(gzip.open(file) if suffix == ".gz" else file, "utf-8-sig", "replace")  # type: ignore[type-var]
+
+
+def table(file: IO[str], options: Options) -> Source:
+    """The current in a table. Its layout is judged from the first lines, and the others must follow it."""
+    head = list(itertools.islice(file, BLOCK))
+    if any("\0" in line for line in head[:SAMPLED]):
+        raise ValueError("it is not UTF-8 text; save a table as that, or give --dtype for raw binary")
+    skipped, signals = _atf_header(head)
+    layout = _layout(head[skipped:], options.decimal)
+    start = next((i for i in range(skipped, len(head)) if _is_row(head[i], layout)), None)
+    if start is None:
+        raise ValueError("it has no rows of numbers")
+    names = _names(head[skipped:start], layout)
+    batches = itertools.chain([head[start:]], iter(lambda: list(itertools.islice(file, BLOCK)), []))
+    signals = signals if len(signals) == len(names) else []
+    return columns.current(names, _rows(batches, start + 1, layout), options, signals or None)
+
+
+def split(line: str, delimiter: str) -> list[str]:
+    if delimiter == WHOLE_LINE:
+        return [line.strip().strip('"')]
+    line = (" ".join(line.split()) if delimiter == " " else line)[: csv.field_size_limit()]
+    cells = (
+        next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)) if '"' in line else line.split(delimiter)
+    )
+    return [cell.strip() for cell in cells]
+
+
+def _atf_header(head: list[str]) -> tuple[int, list[str]]:
+    """The lines before an Axon text file's column titles, and the signal to which each column belongs."""
+    if len(head) < 2 or not re.match(r"ATF\W+\d", head[0]) or not (count := re.match(r"\s*(\d+)\W+\d", head[1])):
+        return 0, []
+    records = [line for line in head[2 : 2 + int(count[1])] if "Signals=" in line]
+    return 2 + int(count[1]), split(records[0], "\t" if "\t" in records[0] else ",") if records else []
+
+
+def _layout(head: list[str], decimal: str | None) -> Layout:
+    lines = [line for line in head if line.strip(' \t\n;,"') and not line.startswith("#")]
+    lines = lines[len(lines) // 4 :][:SAMPLED]  # beyond any titles
+    if not lines:
+        raise ValueError("it has no rows of numbers")
+
+    def numbers(delimiter: str) -> float:
+        """A delimiter is the right one if it leaves the least text that is not a number."""
+        cells = [cell for line in lines[:200] for cell in split(line, delimiter)]
+        good = sum(len(cell) for cell in cells if NUMBER.fullmatch(cell))
+        return good / (sum(map(len, cells)) + 1e-9) if len(cells) > 1.5 * len(lines[:200]) else 0
+
+    delimiter = max(DELIMITERS, key=numbers) if any(map(numbers, DELIMITERS)) else WHOLE_LINE
+    if delimiter == "," and not any(mark in line for line in lines[: len(lines) // 2 + 1] for mark in '."'):
+        delimiter = _comma_role(lines, decimal)
+    rows = [split(line, delimiter) for line in lines]
+    width = collections.Counter(map(len, rows)).most_common(1)[0][0]
+    filled = [[row[i] for row in rows if i < len(row) and row[i].lower() not in MISSING] for i in range(width)]
+    found = [[cell for cell in column if NUMBER.fullmatch(cell)] for column in filled]
+    numeric = [2 * len(good) >= len(column) for good, column in zip(found, filled, strict=True)]
+    if not any(found):
+        raise ValueError("it has no rows of numbers")
+    if width > max(len(head), 50):
+        raise ValueError(f"it has {width} columns and {len(head)} lines; samples must run down a column")
+    cells = [cell for good, used in zip(found, numeric, strict=True) if used for cell in good]
+    return Layout(delimiter, decimal or _decimal_mark(cells), numeric)
+
+
+def _comma_role(lines: list[str], decimal: str | None) -> str:
+    """The delimiter of lines such as `1,25`, whose commas may part whole numbers or be decimal marks."""
+    rows = [line.strip().split(",") for line in lines]
+    in_numbers = decimal == "," or (decimal is None and any(SPLIT_NUMBER.search(line) for line in lines))
+    pairs = sum(len(row) <= 2 for row in rows) > len(rows) / 2
+    if in_numbers and not pairs:
+        raise ValueError(
+            f"in {lines[0].strip()!r}, commas are both delimiters and decimal marks; save it with semicolons"
+        )
+    if in_numbers:
+        return WHOLE_LINE
+    counted = len({row[0] for row in rows}) == len(rows)
+    if decimal is None and pairs and not counted and not any(",-" in line for line in lines):
+        raise ValueError(
+            f"{lines[0].strip()!r} may be one number or two; give --decimal , for one or --decimal . for two"
+        )
+    return ","
+
+
+def _decimal_mark(cells: list[str]) -> str:
+    """The last mark in a number is the decimal one, unless it could be grouping thousands."""
+    marked = [cell for cell in cells if "," in cell or "." in cell]
+    lasts = [(cell, max(".,", key=cell.rfind)) for cell in marked]
+    votes = collections.Counter(mark for cell, mark in lasts if not GROUPED[mark].fullmatch(cell))
+    if not votes and (doubtful := next((cell for cell in marked if "," in cell), None)):
+        raise ValueError(f"the comma in {doubtful!r} may be a decimal mark or group thousands; give --decimal , or .")
+    return votes.most_common(1)[0][0] if votes else "."
+
+
+def _is_row(line: str, layout: Layout) -> bool:
+    """Whether a line is data, even faulty data, rather than a title."""
+    cells = [cell for cell, used in zip(split(line, layout.delimiter), layout.numeric, strict=False) if used]
+    if len(cells) == 1 and sum(layout.numeric) == 1 and cells[0].lower() in ("nan", "na", "#n/a"):
+        return True
+    return len(cells) >= min(2, sum(layout.numeric)) and bool(NUMBER.fullmatch(cells[0]))
+
+
+def _names(above: list[str], layout: Layout) -> list[str]:
+    """The columns' titles, with the units from a second row of them if there is one."""
+    width = len(layout.numeric)
+    lines = [line.lstrip("#% ") for line in above if line.strip(' \t\n;,"#-=')][-2:]
+    if layout.delimiter == " ":
+        lines = [re.sub(r"\s+(?=[(\[])", "", line) for line in lines]
+    rows = [(split(line, layout.delimiter) + [""] * width)[:width] for line in lines]
+    if not rows or sum(map(bool, rows[-1])) < min(2, width - 1):
+        return [""] * width
+    units = [cell.strip("()[]") for cell in rows[-1]]
+    if len(rows) == 2 and all(len(unit) < 4 for unit in units) and any(map(columns.unit_of, units)):
+        return [f"{name} ({unit})" if unit else name for name, unit in zip(rows[0], units, strict=True)]
+    if layout.delimiter != " " and len(split(lines[-1], layout.delimiter)) == width - 1:
+        return ["", *rows[-1][:-1]]  # R gives no title to the rows' names
+    return rows[-1]
+
+
+def _rows(batches: Iterator[list[str]], first: int, layout: Layout) -> Iterator[columns.Rows]:
+    """Batches of lines as numbers. Text may follow the last row, but may not come between rows."""
+    complaint = None
+    for lines in batches:
+        numbers, first = first + np.arange(len(lines)), first + len(lines)
+        if not complaint and (plain := layout.parse_plain(lines)) is not None:
+            yield columns.Rows(numbers, plain)
+            continue
+        kept, values, empty = [], [], []
+        for number, line in zip(numbers, lines, strict=True):
+            if line.startswith("#") and not line.upper().startswith("#N/A"):
+                continue
+            blank = not line.strip(' \t\n;,|"\x1a')
+            try:
+                row = [math.nan] * len(layout.numeric) if blank else layout.parse(line)
+            except ValueError as error:
+                complaint = complaint or f"line {number} {error}"
+                if _is_row(line, layout) or line.lstrip(' "-')[:1].isdigit():
+                    raise ValueError(complaint) from None
+                continue
+            if complaint and not np.isnan(row).all():
+                raise ValueError(complaint)
+            kept.append(number), values.append(row), empty.append(blank)  # type: ignore[func-returns-value]
+        yield columns.Rows(np.array(kept, int), np.reshape(values, (-1, len(layout.numeric))), np.array(empty, bool))

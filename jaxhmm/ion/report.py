@@ -1,0 +1,133 @@
+"""An idealisation as files: tables, QuB's dwell times, the model, a figure and a summary in words."""
+
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxhmm import store
+from jaxhmm.files import PathLike, atomic
+from jaxhmm.ion.formats.source import PICOAMPERES
+from jaxhmm.ion.idealization import Idealization
+
+FILES = ("report.txt", "events.csv", "events.dwt", "levels.csv", "rates.csv", "path.npy", "model.jaxhmm", "figure.png")
+
+
+def write(result: Idealization, folder: PathLike, *, unit: str = "", title: str = "", numbers: Any = None) -> str:
+    """Write the results into `folder`, and return the text of its `report.txt`.
+
+    Args:
+        unit: That of the current.
+        title: Heads the report and the figure.
+        numbers: Of the episodes, by default 1, 2, ...
+    """
+    from jaxhmm.ion.plot import figure
+
+    numbers = np.arange(1, len(result.episodes(result.path)) + 2) if numbers is None else np.asarray(numbers)
+    text, drawing = summary(result, unit, title), figure(result, unit=unit, title=title)
+    os.makedirs(folder, exist_ok=True)
+    for name, lines in {
+        "report.txt": [text],
+        "events.csv": _events(result, numbers),
+        "events.dwt": _dwt(result, PICOAMPERES.get(unit, 1.0)),
+        "levels.csv": _levels(result),
+        "rates.csv": _rates(result),
+    }.items():
+        with atomic(Path(folder, name)) as draft, draft.open("w", encoding="utf-8", newline="") as file:
+            file.writelines(lines)
+    with atomic(Path(folder, "path.npy")) as draft:
+        np.save(draft, np.concatenate(result.episodes(result.path)).astype(np.int8))
+    extra = {"sample_rate": result.sample_rate, "unit": unit, "closed": result.closed}
+    store.save(Path(folder, "model.jaxhmm"), result.model, extra=extra)
+    with atomic(Path(folder, "figure.png")) as draft:
+        drawing.savefig(draft, dpi=110)
+    return text
+
+
+def summary(result: Idealization, unit: str = "", title: str = "") -> str:
+    """What was found and what was assumed, in a few lines."""
+    episodes, rates = result.episodes(result.current), result.rates
+    samples, missing = sum(map(len, episodes)), sum(int(np.isnan(y).sum()) for y in episodes)
+    drift, hum = (np.concatenate(result.episodes(x)) for x in (result.drift, result.hum))
+    suffix = f" {unit}" if unit else ""
+    lines = [
+        *([title] if title else []),
+        f"{samples} samples at {result.sample_rate:g} Hz in {len(episodes)} episode(s), {missing} missing",
+        f"Drift: {np.ptp(drift):.3g}{suffix} from lowest to highest",
+        f"Hum: {hum.std():.3g}{suffix} rms at {result.mains:.2f} Hz and its harmonics" if result.mains else "Hum: none",
+        f"Rise time: {result.rise_time * 1e3:.3g} ms. Events of {result.detection_limit * 1e3:.2g} ms are at the limit of detection",
+        "",
+        f"{'Level':>5} {'Current' + suffix:>13} {'Noise':>10} {'Lag-1':>6} {'Occupancy':>10} {'Events':>8} {'Mean dwell, ms':>15}",
+        *("{:5d} {:13.5g} {:10.3g} {:6.2f} {:10.4f} {:8d} {:15.4g}".format(*row) for row in _level_rows(result)),
+        "",
+    ]
+    if len(result.amplitudes) == 1:
+        return "\n".join([*lines, "There is one level, so no open probability and no rates.", ""])
+    lines += [
+        f"Level {result.closed} is taken as closed: {result.closed_reason}.",
+        f"Open probability: {result.open_probability:.4f}" + (" for each channel" if result.channels else ""),
+        "",
+    ]
+    if not rates.moves:
+        return "\n".join([*lines, "No transitions were resolved, so there are no rates.", ""])
+    lines.append(f"{'Move':10} {'Rate, 1/s':>10} {'Error':>10}  95% interval")
+    for (source, target), value, error, (low, high) in zip(*rates[:3], rates.interval, strict=True):
+        spread = f"{error:10.3g}  {low:.4g} to {high:.4g}" if np.isfinite(error) else "  not determined by these data"
+        lines.append(f"{source + ' -> ' + target:10} {value:10.4g} {spread}")
+    missed = f"the events, allowing for those under {rates.dead_time * 1e3:.3g} ms being missed"
+    lines.append(f"The rates are fitted to {missed if rates.dead_time else 'the samples'}.")
+    if result.semi_markov:
+        lines.append("They are those of the nearest Markov scheme; the saved model holds the dwell times' laws.")
+    return "\n".join([*lines, ""])
+
+
+def _level_rows(result: Idealization) -> Iterator[tuple[Any, ...]]:
+    found, count = result.events, len(result.amplitudes)
+    whole, time = (np.bincount(found.level, found.complete * x, count) for x in (1, found.length))
+    dwell = 1e3 * time / np.where(whole, whole, np.nan) / result.sample_rate
+    visits = np.bincount(found.level, minlength=count)
+    columns = range(count), result.amplitudes, result.noise, result.correlation, result.occupancy, visits, dwell
+    return zip(*columns, strict=True)
+
+
+def _levels(result: Idealization) -> Iterator[str]:
+    yield "level,amplitude,noise,correlation,occupancy,events,mean_dwell_ms,closed\n"
+    for row in _level_rows(result):
+        yield "{},{:.9g},{:.6g},{:.4f},{:.6g},{},{:.6g},{:d}\n".format(*row, row[0] == result.closed)
+
+
+def _rates(result: Idealization) -> Iterator[str]:
+    yield "from,to,rate_per_s,standard_error,lower_95,upper_95\n"
+    for move, value, error, interval in zip(*result.rates[:3], result.rates.interval, strict=True):
+        yield "{},{},{:.6g},{:.6g},{:.6g},{:.6g}\n".format(*move, value, error, *interval)
+
+
+def _events(result: Idealization, numbers: np.ndarray) -> Iterator[str]:
+    found, rate = result.events, result.sample_rate
+    yield "episode,start_s,duration_s,level,amplitude,complete\n"
+    columns = numbers[found.episode], found.start / rate, found.length / rate, *found[3:]
+    yield from _formatted("{},{:.12g},{:.12g},{},{:.7g},{:d}\n", columns)
+
+
+def _dwt(result: Idealization, scale: float) -> Iterator[str]:
+    """QuB's class 0 is the closed level. A gap starts a new segment."""
+    found, step = result.events, 1e3 / result.sample_rate
+    order = np.argsort(abs(result.amplitudes - result.amplitudes[result.closed]))
+    classes = " ".join(f"{scale * result.amplitudes[k]:.7g} {scale * result.noise[k]:.7g}" for k in order)
+    lengths = [len(path) for path in result.episodes(result.path)]
+    starts = np.cumsum([0, *lengths])[found.episode] + found.start
+    breaks = np.flatnonzero((np.diff(found.episode) != 0) | (np.diff(starts) != found.length[:-1])) + 1
+    for segment, rows in enumerate(np.split(np.arange(len(starts)), breaks), 1):
+        yield (
+            f"Segment: {segment} Dwells: {len(rows)} Sampling(ms): {step:.12g} Start(ms): {starts[rows[0]] * step:.12g} "
+            f"ClassCount: {len(order)} {classes}\r\n"
+        )
+        yield from _formatted("{}\t{:.12g}\r\n", (order.argsort()[found.level[rows]], found.length[rows] * step))
+
+
+def _formatted(pattern: str, columns: Iterable[np.ndarray], size: int = 2**16) -> Iterator[str]:
+    columns = list(columns)
+    for start in range(0, len(columns[0]), size):
+        yield "".join(map(pattern.format, *(column[start : start + size].tolist() for column in columns)))
