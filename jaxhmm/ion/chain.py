@@ -12,7 +12,7 @@ from jaxhmm.models import HMM
 
 SLOTS = 8  # models are padded to a multiple of this many states, so that they share one compiled program
 SHORT = 2**19  # samples, beyond which that padding costs more than compiling
-ITERATIONS = 4  # in a round
+ITERATIONS = 4
 EDGE = 0.6  # rise times on either side of a transition, after which a step is within 2% of its end
 PER_LEVEL = ("mean", "deviation", "correlation")
 
@@ -69,30 +69,24 @@ class Chain(NamedTuple):
 
     def decode(self, episodes: Sequence[np.ndarray]) -> list[np.ndarray]:
         """The most probable level of each sample."""
+        if len(self.mean) == 1:
+            return [np.zeros(len(y), int) for y in episodes]
         return np.split(self.posterior(episodes)[1].argmax(1), np.cumsum([len(y) for y in episodes[:-1]], dtype=int))
 
-    def refit(self, episodes: Sequence[np.ndarray], rounds: int, rise: float) -> "Chain":
-        """The chain after some rounds of EM, with its levels in rising order. Steps take at least `rise` samples.
+    def refit(self, episodes: Sequence[np.ndarray], paths: Sequence[np.ndarray], rise: float) -> "Chain":
+        """The chain after a few iterations of EM, with its levels in rising order.
 
-        Samples on a filter's edges are kept from the estimates of current and noise. With them, the likeliest
-        fit to brief openings is a level of half their height and enormous noise.
+        Steps take `rise` samples, or more if those of `paths` do. The samples on their edges are kept from the
+        estimates of current and noise: with them, the likeliest fit to brief openings is a level of half
+        their height and enormous noise.
         """
-        chain = self
-        for _ in range(rounds):
-            paths = chain.decode(episodes)
-            found = max(rise, events.step_time(np.concatenate(episodes), np.concatenate(paths), chain.mean))
-            chain = chain._replace(rise=found)
-            inputs = [previous(y, events.interior(path, chain.edge)) for y, path in zip(episodes, paths, strict=True)]
-            chain = chain._improve(episodes, inputs)
-        return chain
-
-    def _improve(self, episodes: Sequence[np.ndarray], inputs: list[np.ndarray]) -> "Chain":
+        rise = max(rise, events.step_time(np.concatenate(episodes), np.concatenate(paths), self.mean))
         gap = np.median(np.diff(self.mean)) if len(self.mean) > 1 else 0
-        start = self._replace(width=np.hypot(1.5 * np.median(self.deviation), gap / 6))
+        start = self._replace(rise=rise, width=np.hypot(1.5 * np.median(self.deviation), gap / 6))
         model = fit_em(
             start._model_for(episodes),
             list(episodes),
-            inputs=inputs,
+            inputs=[previous(y, events.interior(path, start.edge)) for y, path in zip(episodes, paths, strict=True)],
             max_iterations=ITERATIONS,
             tolerance=None,
             frozen="initial",

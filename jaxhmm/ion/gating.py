@@ -28,7 +28,7 @@ class Gating(NamedTuple):
         chain = self.chain
         occupancy = chain.occupancy
         gaps = np.diff(chain.mean) / np.maximum(chain.deviation[1:], chain.deviation[:-1])
-        correlation = max(float(chain.correlation @ occupancy), 0)
+        correlation = float(chain.correlation @ occupancy)
         # A visit is found when its evidence, gap**2 / 2 for each independent sample, pays for two transitions.
         changes = sum(np.count_nonzero(np.diff(path)) for path in self.paths)
         price = 2 * np.log(sum(map(len, self.paths)) / (changes + 1) + 1)

@@ -20,6 +20,7 @@ from jaxhmm.ion.scheme import Scheme
 from jaxhmm.models import HSMM, Model
 
 MIN_SAMPLES = 50
+FLICKER = 0.1  # of the detection limit: a briefer event is only the posterior wavering between two levels
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -159,6 +160,7 @@ def idealize(
     elif dwells != "markov" and count > 1:
         model, paths = semimarkov.refine(gating, dwells)
     paths = [events.without_transits(path, chain.edge) for path in paths]
+    dead = max(dead, round(gating.limit * FLICKER))
     paths = [events.resolve(path, dead) for path in paths]
     return Idealization(
         path=shaped(np.concatenate(paths)),

@@ -44,7 +44,8 @@ def decompose(
     chain, searched = search.search(excerpt(), survey, rise, levels), hum + drift
     for turn in range(ROUNDS if drifting or humming else 0):
         before, noise = hum + drift, np.median(chain.deviation)
-        ideal = chain.posterior(np.split(y - before, cuts))[1] @ chain.mean
+        posterior = chain.posterior(np.split(y - before, cuts))[1]
+        ideal, path = posterior @ chain.mean, posterior.argmax(1)
         reach = 4 * chain.deviation.max()
         residual = before + np.clip(y - before - ideal, -reach, reach)
         mains, hum = fit_hum(residual - drift)
@@ -55,12 +56,13 @@ def decompose(
             survey, searched = starts.survey(y - hum - drift, sample_rate, rise, False), hum + drift
             chain = search.search(excerpt(), survey, rise, levels)
             continue
-        chain = chain.refit(excerpt(), search.ROUNDS, rise)
+        chain = chain.refit(excerpt(), [path[span] for span in spans], rise)
         if np.std(hum + drift - before) < SETTLED * noise:
             break
     chain = chain.simplest(excerpt())
     if len(y) > PIECE * PIECES:
-        chain = chain.refit(np.split(y - hum - drift, cuts), 1, rise)
+        episodes = np.split(y - hum - drift, cuts)
+        chain = chain.refit(episodes, chain.decode(episodes), rise)
     return Decomposition(chain, drift, hum, mains)
 
 

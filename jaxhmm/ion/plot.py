@@ -16,7 +16,7 @@ from jaxhmm.models import HSMM
 DATA, SMOOTHED, FIT, BASELINE = "0.68", "0.25", "#c1272d", "#0b6aa8"
 COLUMNS = 4
 PIXELS = 1500
-SHOWN = 25  # events in the close-up
+SHOWN = 40  # events in the close-up
 BINS_PER_DECADE = 6
 
 
@@ -89,7 +89,7 @@ def _trace(axes: Any, y: np.ndarray, start: int, rate: float, **style: Any) -> N
 
 
 def _amplitudes(axes: Any, y: np.ndarray, mean: np.ndarray, noise: np.ndarray, occupancy: np.ndarray) -> None:
-    counts, edges = np.histogram(y, 120, ((mean - 6 * noise).min(), (mean + 6 * noise).max()))
+    counts, edges = np.histogram(y, 120, ((mean - 4.5 * noise).min(), (mean + 4.5 * noise).max()))
     parts = len(y) * occupancy * np.diff(special.ndtr((edges[:, None] - mean) / noise), axis=0)
     axes.stairs(counts, edges, fill=True, color=DATA)
     axes.plot((edges[1:] + edges[:-1]) / 2, parts, color=BASELINE, lw=0.7)
@@ -113,9 +113,12 @@ def _dwells(axes: Any, result: Idealization, level: int) -> None:
     if (surviving := _survival(result, level, edges - 1)) is not None:
         least = max(round(max(result.detection_limit, result.dead_time) * result.sample_rate), 1)
         first = min(np.searchsorted(edges, least), len(edges) - 2)
-        expected = -np.diff(surviving) * (lengths >= edges[first]).sum() / max(surviving[first], 1e-300)
-        centres = step * np.sqrt((edges[1:] - 0.5) * (edges[:-1] - 0.5))
-        axes.plot(centres[first:], np.maximum(expected / widths, 0)[first:], color=FIT, label="model")
+        centres = np.sqrt((edges[1:] - 0.5) * (edges[:-1] - 0.5))
+        # A long visit has fewer places in which it is complete.
+        room = np.maximum(np.array([[len(x)] for x in result.episodes(result.path)]) - centres, 0).sum(0)
+        expected = -np.diff(surviving) * room
+        expected *= (lengths >= edges[first]).sum() / max(expected[first:].sum(), 1e-300)
+        axes.plot(step * centres[first:], np.maximum(expected / widths, 0)[first:], color=FIT, label="model")
         axes.legend(frameon=False)
     axes.set_yscale("function", functions=(lambda x: np.sqrt(np.maximum(x, 0)), np.square))
     axes.set(xscale="log", xlabel="Dwell time, ms", ylabel="Events (square-root scale)", ylim=(0, None))

@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Sequence
 
 import numpy as np
-from scipy import signal, special
+from scipy import ndimage, special
 
 from jaxhmm.ion import starts
 from jaxhmm.ion.chain import SLOTS, Chain
@@ -22,26 +22,26 @@ DISTINCT = 7.0  # the squared signal-to-noise ratio that a typical visit needs a
 FAR, RARE = 4.0, 0.01  # an artefact's distance, in spans of the other levels, and its share of the samples
 MEMORY = 0.1  # the least lag-1 autocorrelation of levels that show no valley between them
 LAGS = 4
-MEMORIES = (8, 32, 128)  # samples, of running means that predict slow noise
+MEMORIES = (12, 48, 192)  # samples, of running means that predict slow noise
 
 
 def search(episodes: Sequence[np.ndarray], survey: starts.Survey, rise: float, levels: range) -> Chain:
     """Among fits with a number of levels in `levels`, those that show the most peaks; and of them, the shortest."""
-    y, stride = np.concatenate(episodes), stride_for(rise)
+    y, stride = np.concatenate(episodes), _stride(rise)
     mixtures = list(itertools.islice(starts.mixtures(survey.centres, survey.counts), levels.stop - 1))
     # Too few levels may explain less than one does, so go at least as far as the histogram suggests.
     plausible = [m for m in mixtures if len(m.means) <= SLOTS or _is_bell(m.weights)]
     last = len(min(plausible, key=lambda m: m.bic).means)
+    # The histogram's choice goes early, since no fit with fewer levels than it has peaks can then win.
+    first = dict.fromkeys(np.clip([1, min(last, SLOTS)], levels.start, levels.stop - 1).tolist())
     lowest, best = (0, np.inf), None
-    for mixture in mixtures[levels.start - 1 :]:
-        if best is not None and len(mixture.means) > max(last, len(best.mean) + PATIENCE):
-            break
-        chain = _start(y, mixture.means, survey.scale).refit(episodes, ROUNDS, rise)
-        while True:
-            path = chain.posterior(episodes)[1].argmax(1)
-            if len(kept := _real_levels(chain, path, levels.start)) == len(chain.mean):
-                break
-            chain = chain.take(kept).refit(episodes, 1, rise)
+    for count in first | dict.fromkeys(levels):
+        if best is not None and (count < -lowest[0] or count > max(last, len(best.mean) + PATIENCE)):
+            continue
+        start = _start(y, mixtures[count - 1].means, survey.scale)
+        if (fitted := _settle(start, episodes, rise, levels.start, best)) is None:
+            continue
+        chain, path = fitted
         peaks = _peaks(y, chain)
         if best is not None and peaks == 1 and len(chain.mean) > 1 and np.corrcoef(path[1:], path[:-1])[0, 1] < MEMORY:
             continue  # these levels only trace the shape of the noise
@@ -52,7 +52,26 @@ def search(episodes: Sequence[np.ndarray], survey: starts.Survey, rise: float, l
     return best
 
 
-def stride_for(rise: float) -> int:
+def _settle(
+    chain: Chain, episodes: Sequence[np.ndarray], rise: float, least: int, best: Chain | None
+) -> tuple[Chain, np.ndarray] | None:
+    """The chain and its path once EM leaves only real levels, or None if those turn out to be the levels of `best`."""
+    paths = chain.decode(episodes)
+    for turn in itertools.count(1):
+        chain = chain.refit(episodes, paths, rise)
+        paths = chain.decode(episodes)
+        kept = _real_levels(chain, np.concatenate(paths), least)
+        if best and len(kept) == len(best.mean) and (abs(chain.mean[kept] - best.mean) < best.deviation / 2).all():
+            return None
+        if len(kept) == len(chain.mean) and (turn >= ROUNDS or len(kept) == 1):
+            break
+        if len(kept) < len(chain.mean) and turn >= ROUNDS:
+            chain = chain.take(kept)
+            paths = chain.decode(episodes)
+    return chain, np.concatenate(paths)
+
+
+def _stride(rise: float) -> int:
     """The spacing of samples at which the filter no longer carries one into the next."""
     return int(np.ceil(rise)) if rise > starts.FILTERED else 1
 
@@ -66,7 +85,7 @@ def description_length(y: np.ndarray, path: np.ndarray, mean: np.ndarray) -> flo
 
     seen = ~np.isnan(y)
     y = np.where(seen, y, ideal)
-    slow = [signal.lfilter([0, 1 / m], [1, 1 / m - 1], x) for m in MEMORIES for x in (y, ideal)]
+    slow = [np.roll(ndimage.uniform_filter1d(x, m, origin=m // 2 - 1), 1) for m in MEMORIES for x in (y, ideal)]
     lagged = [np.roll(y, lag) for lag in range(1, LAGS + 1)] + [np.roll(ideal, lag) for lag in range(-1, LAGS + 1)]
     design = np.stack([np.ones(len(y)), *slow, *lagged])[:, seen]
     left = y[seen] - np.linalg.lstsq(design @ design.T, design @ y[seen], rcond=1e-12)[0] @ design

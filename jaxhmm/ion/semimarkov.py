@@ -10,7 +10,7 @@ from jaxhmm.ion.gating import Gating
 from jaxhmm.ion.kinetics import Visits
 from jaxhmm.models import HSMM
 
-LAWS = ("table",)
+LAWS = ("gamma", "lognormal", "table")
 LONGEST = 512  # samples, beyond which a geometric tail takes over
 ITERATIONS = 8
 
@@ -35,6 +35,12 @@ def refine(gating: Gating, law: str) -> tuple[HSMM, list[np.ndarray]]:
 
 def _durations(lengths: list[np.ndarray], law: str) -> durations.Duration:
     longest = int(np.clip(max(np.quantile(x, 0.99) for x in lengths), 8, LONGEST))
+    if law == "gamma":
+        mean, variance = np.array([((x - 0.5).mean(), x.var() + 0.1) for x in lengths]).T
+        return durations.Gamma(mean, mean**2 / variance, (longest,))
+    if law == "lognormal":
+        mean, variance = np.array([(np.log(x - 0.5).mean(), np.log(x - 0.5).var() + 0.01) for x in lengths]).T
+        return durations.LogNormal(mean, variance, (longest,))
     probs = np.array([np.bincount(np.minimum(x, longest), minlength=longest + 1) + 0.5 for x in lengths])
     probs[:, 0] = 0
     tail = [((x >= longest).sum() + 1) / (np.maximum(x - longest + 1, 0).sum() + x.mean() + 1) for x in lengths]

@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import signal
 
 OVERSAMPLING = 4  # so that transitions fall between samples before they are filtered
 
@@ -49,6 +48,8 @@ def simulate(
         hum, mains: The amplitude and frequency of hum, which has a third harmonic.
         seed: Of the random numbers.
     """
+    from scipy import signal  # slow to import
+
     random, fine = np.random.default_rng(seed), OVERSAMPLING if cutoff else 1
     times = np.arange(length * fine) / (sample_rate * fine)
     count = sum(np.asarray(conducting)[_gate(np.array(rates, float), times, random)] for _ in range(channels))
