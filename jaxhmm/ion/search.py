@@ -33,10 +33,10 @@ def search(episodes: Sequence[np.ndarray], survey: starts.Survey, rise: float, l
     plausible = [m for m in mixtures if len(m.means) <= SLOTS or _is_bell(m.weights)]
     last = len(min(plausible, key=lambda m: m.bic).means)
     # The histogram's choice goes early, since no fit with fewer levels than it has peaks can then win.
-    first = dict.fromkeys(np.clip([1, min(last, SLOTS)], levels.start, levels.stop - 1).tolist())
+    first = dict.fromkeys(np.clip([1, last], levels.start, levels.stop - 1).tolist())
     lowest, best = (0, np.inf), None
     for count in first | dict.fromkeys(levels):
-        if best is not None and (count < -lowest[0] or count > max(last, len(best.mean) + PATIENCE)):
+        if best is not None and (count < -lowest[0] or count > max(min(last, SLOTS), len(best.mean) + PATIENCE)):
             continue
         start = _start(y, mixtures[count - 1].means, survey.scale)
         if (fitted := _settle(start, episodes, rise, levels.start, best)) is None:

@@ -165,7 +165,7 @@ def _timed(batches: Iterator[Rows], column: int, interval: float, chosen: Sequen
         restarts = (steps < -1) & (times < origin + interval / 2)
         if len(wrong := np.flatnonzero(~(restarts | ((steps >= 1) & (steps <= LONGEST_GAP))))):
             i = wrong[0]
-            problem = "is missing" if np.isnan(times[i]) else f"goes from {before[i]:.12g} to {times[i]:.12g}"
+            problem = "is missing" if not np.isfinite(times[i]) else f"goes from {before[i]:.12g} to {times[i]:.12g}"
             raise ValueError(f"in row {numbers[i]} the time {problem}, but samples are {interval:.6g} apart; {IGNORE}")
         steps = np.where(restarts, 1, steps).astype(int)
         # A piece also ends before each long gap, so that no block is much larger than one such gap.

@@ -20,7 +20,9 @@ from jaxhmm.ion.formats.source import BLOCK, Options, Source
 DELIMITERS = ("\t", ";", "|", ",", " ")
 WHOLE_LINE = "\n"
 MISSING = {"", "nan", "na", "n/a", "#n/a", "null", "none", "-", "--", "?", "."}
-NUMBER = re.compile(r"[-+\u2212]?(?=[.,]?\d)[\d.,]+([eE][-+\u2212]?\d+)?")
+NUMBER = re.compile(r"[-+\u2212]?(?=[.,]?\d)[\d.,]+(?<!,)([eE][-+\u2212]?\d+)?")
+NUMERIC = re.compile(r"\W{0,2}\d(?!\d*[-:/]\d)")  # meant as a number, even if it cannot be read; not a date
+COMMENT = re.compile(r"#(?!N/A|DIV/0|VALUE!|REF!|NUM!|NAME\?)")
 GROUPED = {mark: re.compile(rf"[-+\u2212]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+(?![\d\{mark}])") for mark in ".,"}
 SPLIT_NUMBER = re.compile(r"(^|,)(-0,\d|-?\d+,0\d)")  # no two whole numbers are written like this
 SAMPLED = 2000  # lines from which the layout is judged
@@ -77,7 +79,7 @@ def table(file: IO[str], options: Options) -> Source:
     layout = _layout(head[skipped:], options.decimal)
     start = next((i for i in range(skipped, len(head)) if _is_row(head[i], layout)), None)
     if start is None:
-        raise ValueError("it has no rows of numbers")
+        raise ValueError(f"it has no rows of plain numbers; line {len(head)} is {head[-1].strip()[:60]!r}")
     names = _names(head[skipped:start], layout)
     batches = itertools.chain([head[start:]], iter(lambda: list(itertools.islice(file, BLOCK)), []))
     signals = signals if len(signals) == len(names) else []
@@ -103,7 +105,7 @@ def _atf_header(head: list[str]) -> tuple[int, list[str]]:
 
 
 def _layout(head: list[str], decimal: str | None) -> Layout:
-    lines = [line for line in head if line.strip(' \t\n;,"') and not line.startswith("#")]
+    lines = [line for line in head if line.strip(' \t\n;,"') and not COMMENT.match(line)]
     lines = lines[len(lines) // 4 :][:SAMPLED]  # beyond any titles
     if not lines:
         raise ValueError("it has no rows of numbers")
@@ -120,13 +122,13 @@ def _layout(head: list[str], decimal: str | None) -> Layout:
     rows = [split(line, delimiter) for line in lines]
     width = collections.Counter(map(len, rows)).most_common(1)[0][0]
     filled = [[row[i] for row in rows if i < len(row) and row[i].lower() not in MISSING] for i in range(width)]
-    found = [[cell for cell in column if NUMBER.fullmatch(cell)] for column in filled]
+    found = [[cell for cell in column if NUMERIC.match(cell)] for column in filled]
     numeric = [2 * len(good) >= len(column) for good, column in zip(found, filled, strict=True)]
-    if not any(found):
+    if not any(good and used for good, used in zip(found, numeric, strict=True)):
         raise ValueError("it has no rows of numbers")
     if width > max(len(head), 50):
         raise ValueError(f"it has {width} columns and {len(head)} lines; samples must run down a column")
-    cells = [cell for good, used in zip(found, numeric, strict=True) if used for cell in good]
+    cells = [cell for good, used in zip(found, numeric, strict=True) if used for cell in good if NUMBER.fullmatch(cell)]
     return Layout(delimiter, decimal or _decimal_mark(cells), numeric)
 
 
@@ -162,9 +164,19 @@ def _decimal_mark(cells: list[str]) -> str:
 def _is_row(line: str, layout: Layout) -> bool:
     """Whether a line is data, even faulty data, rather than a title."""
     cells = [cell for cell, used in zip(split(line, layout.delimiter), layout.numeric, strict=False) if used]
-    if len(cells) == 1 and sum(layout.numeric) == 1 and cells[0].lower() in ("nan", "na", "#n/a"):
+    if len(cells) < min(2, sum(layout.numeric)) or COMMENT.match(line):
+        return False
+    wordless = NUMERIC.match(cells[0]) and not any(map(str.isalpha, cells[0]))
+    if (
+        wordless
+        or NUMBER.fullmatch(cells[0])
+        or re.fullmatch(r"nan?|n/a|[-+]?inf(inity)?|#.*", cells[0], re.IGNORECASE)
+    ):
         return True
-    return len(cells) >= min(2, sum(layout.numeric)) and bool(NUMBER.fullmatch(cells[0]))
+    # A title may start with a digit, and a setting such as "Gain;2.5" may end with a number.
+    return len(cells) > 1 and bool(
+        NUMBER.fullmatch(cells[1]) and re.search(r"^$|\d", cells[0]) and layout.decimal in cells[1]
+    )
 
 
 def _names(above: list[str], layout: Layout) -> list[str]:
@@ -194,9 +206,9 @@ def _rows(batches: Iterator[list[str]], first: int, layout: Layout) -> Iterator[
             continue
         kept, values, empty = [], [], []
         for number, line in zip(numbers, lines, strict=True):
-            if line.startswith("#") and not line.upper().startswith("#N/A"):
+            if COMMENT.match(line):
                 continue
-            blank = not line.strip(' \t\n;,|"\x1a')
+            blank = not line.strip(' \t\n;,|"\x1a') and line.strip() != '""'  # pandas' NaN in a lone column
             try:
                 row = [math.nan] * len(layout.numeric) if blank else layout.parse(line)
             except ValueError as error:
