@@ -1,6 +1,6 @@
 """From an idealised recording to its rate constants: which likelihood to use, and at what resolution."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import numpy as np
@@ -80,4 +80,4 @@ class Gating(NamedTuple):
         return stride, max(2, -(-dead // stride))
 
 
-_scores = eqx.filter_jit(Levels.scores)
+_scores: Any = eqx.filter_jit(Levels.scores)

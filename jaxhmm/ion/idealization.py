@@ -11,7 +11,7 @@ from scipy import linalg
 
 from jaxhmm import checks
 from jaxhmm.ion import channels as meaning
-from jaxhmm.ion import events, search, semimarkov
+from jaxhmm.ion import events, search, semimarkov, starts
 from jaxhmm.ion.events import Events
 from jaxhmm.ion.gating import Gating
 from jaxhmm.ion.kinetics import Rates
@@ -43,6 +43,7 @@ class Idealization:
         rise_time: How long a step takes, in seconds; one sample's time if the record is not filtered.
         detection_limit: The length of a visit that is found half the time, in seconds.
         dead_time: No event is shorter, in seconds.
+        artefacts: How many samples lay so far from every level that they were taken as missing.
         events: The visits to levels.
         model: The HMM or HSMM that gave the path, for the current less drift and hum. Its emissions are `Levels`.
     """
@@ -62,6 +63,7 @@ class Idealization:
     rise_time: float
     detection_limit: float
     dead_time: float
+    artefacts: int
     events: Events = dataclasses.field(repr=False)
     model: Model = dataclasses.field(repr=False)
     _fit_rates: Callable[[], Rates] = dataclasses.field(repr=False)
@@ -132,14 +134,10 @@ def idealize(
     if dead > max(np.diff([0, *cuts, len(y)])):
         raise ValueError(f"dead_time is in seconds, and {dead_time:g} s is longer than the recording")
 
-    # The fit sees the same numbers whatever the units, the offset and the polarity.
-    centre = np.nanmean(y)
-    scale = np.nanmax(abs(y - centre)) if np.nanmax(y) > np.nanmin(y) else abs(centre) or 1.0
-    standard = (y - centre) / scale
-    spread = math.copysign(np.nanstd(standard) or 1e-6, np.nanmean(standard**3))
-    found = decompose(standard / spread, cuts, sample_rate, counts, drift, hum)
-    sign, scale = math.copysign(1, spread), abs(spread) * scale
-    episodes = np.split(sign * (standard / spread - found.drift - found.hum), cuts)
+    artefacts = starts.artefacts(y)
+    standard, centre, scale, sign = _standardised(np.where(artefacts, np.nan, y))
+    found = decompose(sign * standard, cuts, sample_rate, counts, drift, hum)
+    episodes = np.split(standard - sign * (found.drift + found.hum), cuts)
     chain = found.chain if sign > 0 else found.chain.mirrored()
     if channels:
         chain = meaning.equally_spaced(chain, channels)
@@ -152,7 +150,8 @@ def idealize(
         parsed = parsed._replace(level=parsed.level.max() - parsed.level)
     fit_rates = functools.cache(functools.partial(gating.rates, sample_rate, parsed, channels or 1, closed, dead))
 
-    model, paths = chain.model(), gating.paths
+    model: Any = chain.model()
+    paths = gating.paths
     if parsed and (rates := fit_rates()).moves:
         moves = np.maximum(linalg.expm(rates.generator / sample_rate), 0)
         chain = chain._replace(level=rates.level, transitions=moves)
@@ -178,6 +177,7 @@ def idealize(
         rise_time=chain.rise / sample_rate,
         detection_limit=gating.limit / sample_rate,
         dead_time=dead / sample_rate,
+        artefacts=int(artefacts.sum()),
         events=events.table(gating.with_gaps(paths), [centre + scale * x for x in episodes]),
         model=model.replace(emissions=model.emissions.rescaled(centre, scale)),
         _fit_rates=fit_rates,
@@ -208,6 +208,20 @@ def _episodes(current: Any) -> tuple[np.ndarray, np.ndarray, Callable[[np.ndarra
         cuts,
         functools.partial(np.split, indices_or_sections=cuts) if listed else lambda x: x.reshape(array.shape),
     )
+
+
+def _standardised(y: np.ndarray) -> tuple[np.ndarray, float, float, int]:
+    """`y` with mean 0 and variance 1, its centre and scale, and the sign of its skew.
+
+    With these taken out, the fit sees the same numbers whatever the units, the offset and the polarity.
+    """
+    low, high = np.nanmin(y), np.nanmax(y)
+    if low == high:
+        return y - low, low, 1e-6 * (abs(low) or 1), 1
+    unit = (y - low) / (high - low)
+    centre, scale = np.nanmean(unit), np.nanstd(unit)
+    unit = (unit - centre) / scale
+    return unit, low + centre * (high - low), scale * (high - low), 1 if np.nansum(unit * unit * unit) > 0 else -1
 
 
 def _check(sample_rate: Any, dead_time: Any, dwells: str, closed: Any, markov: bool) -> None:

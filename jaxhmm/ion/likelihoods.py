@@ -31,7 +31,7 @@ class Dwells(NamedTuple):
     following: np.ndarray  # (L, U) the next level, or -1 where the data end first
     order: np.ndarray  # (E,) into the flattened (L, U)
     first: np.ndarray  # (E,) the level of the visit that starts a stretch, or -1
-    count: np.ndarray  # () visits that are not padding
+    size: np.ndarray  # () visits that are not padding
 
 
 def of_samples(scores: list[np.ndarray], level: np.ndarray) -> Likelihood:
@@ -134,7 +134,7 @@ def _visits(generator: Array, dwells: Dwells, links: Array, allowed: Array, entr
     initial = _log(law / law.sum(1, keepdims=True))
     scores = jnp.where(dwells.first[:, None] >= 0, initial[dwells.first] + jnp.log(law.shape[1]), 0)
     uniform = jnp.full(law.shape[1], -jnp.log(law.shape[1]))
-    return engine.log_prob(engine.Dynamics(uniform, matrices), jnp.pad(scores, ((0, 1), (0, 0))), dwells.count + 1)
+    return engine.log_prob(engine.Dynamics(uniform, matrices), jnp.pad(scores, ((0, 1), (0, 0))), dwells.size + 1)
 
 
 def _exponential(generator: Array) -> Array:

@@ -112,7 +112,7 @@ def _dwells(axes: Any, result: Idealization, level: int) -> None:
     axes.stairs(np.histogram(lengths, edges - 0.5)[0] / widths, step * (edges - 0.5), fill=True, color=DATA)
     if (surviving := _survival(result, level, edges - 1)) is not None:
         least = max(round(max(result.detection_limit, result.dead_time) * result.sample_rate), 1)
-        first = min(np.searchsorted(edges, least), len(edges) - 2)
+        first = min(int(np.searchsorted(edges, least)), len(edges) - 2)
         centres = np.sqrt((edges[1:] - 0.5) * (edges[:-1] - 0.5))
         # A long visit has fewer places in which it is complete.
         room = np.maximum(np.array([[len(x)] for x in result.episodes(result.path)]) - centres, 0).sum(0)

@@ -54,12 +54,14 @@ def summary(result: Idealization, unit: str = "", title: str = "") -> str:
     suffix = f" {unit}" if unit else ""
     lines = [
         *([title] if title else []),
-        f"{samples} samples at {result.sample_rate:g} Hz in {len(episodes)} episode(s), {missing} missing",
+        f"{samples} samples at {result.sample_rate:g} Hz in {len(episodes)} episode(s), {missing} missing"
+        + (f", and {result.artefacts} far from every level that are taken as missing" if result.artefacts else ""),
         f"Drift: {np.ptp(drift):.3g}{suffix} from lowest to highest",
         f"Hum: {hum.std():.3g}{suffix} rms at {result.mains:.2f} Hz and its harmonics" if result.mains else "Hum: none",
-        f"Rise time: {result.rise_time * 1e3:.3g} ms. Events of {result.detection_limit * 1e3:.2g} ms are at the limit of detection",
+        f"Rise time: {result.rise_time * 1e3:.3g} ms",
+        f"Limit of detection: events of {result.detection_limit * 1e3:.2g} ms",
         "",
-        f"{'Level':>5} {'Current' + suffix:>13} {'Noise':>10} {'Lag-1':>6} {'Occupancy':>10} {'Events':>8} {'Mean dwell, ms':>15}",
+        f"{'Level':>5} {'Current' + suffix:>13} {'Noise':>10} {'Lag-1':>6}  Occupancy   Events  Mean dwell, ms",
         *("{:5d} {:13.5g} {:10.3g} {:6.2f} {:10.4f} {:8d} {:15.4g}".format(*row) for row in _level_rows(result)),
         "",
     ]
@@ -121,8 +123,8 @@ def _dwt(result: Idealization, scale: float) -> Iterator[str]:
     breaks = np.flatnonzero((np.diff(found.episode) != 0) | (np.diff(starts) != found.length[:-1])) + 1
     for segment, rows in enumerate(np.split(np.arange(len(starts)), breaks), 1):
         yield (
-            f"Segment: {segment} Dwells: {len(rows)} Sampling(ms): {step:.12g} Start(ms): {starts[rows[0]] * step:.12g} "
-            f"ClassCount: {len(order)} {classes}\r\n"
+            f"Segment: {segment} Dwells: {len(rows)} Sampling(ms): {step:.12g} "
+            f"Start(ms): {starts[rows[0]] * step:.12g} ClassCount: {len(order)} {classes}\r\n"
         )
         yield from _formatted("{}\t{:.12g}\r\n", (order.argsort()[found.level[rows]], found.length[rows] * step))
 

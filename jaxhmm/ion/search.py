@@ -19,7 +19,6 @@ PATIENCE = 2  # further levels that are tried without gain
 ROUNDS = 2
 MIN_SAMPLES = 5
 DISTINCT = 7.0  # the squared signal-to-noise ratio that a typical visit needs against every other level
-FAR, RARE = 4.0, 0.01  # an artefact's distance, in spans of the other levels, and its share of the samples
 MEMORY = 0.1  # the least lag-1 autocorrelation of levels that show no valley between them
 LAGS = 4
 MEMORIES = (12, 48, 192)  # samples, of running means that predict slow noise
@@ -104,7 +103,7 @@ def description_length(y: np.ndarray, path: np.ndarray, mean: np.ndarray) -> flo
 def _start(y: np.ndarray, means: np.ndarray, scale: int) -> Chain:
     count, seen = len(means), y[~np.isnan(y)]
     distance = abs(seen - means[np.searchsorted((means[1:] + means[:-1]) / 2, seen)])
-    deviation = max(1.5 * float(np.median(distance)), starts.noise(y) if scale > 1 else 0, 1e-3)
+    deviation = max(1.5 * float(np.median(distance)), starts.noise(y) if scale > 1 else 0, starts.QUIETEST)
     # A channel that opens in bursts needs a brief and a long state on a level. With one, a burst passes for a level.
     leave = np.tile([0.005, 0.1] if 2 * count <= SLOTS and count > 1 else [0.05], count) / scale
     level = np.repeat(np.arange(count), len(leave) // count)
@@ -140,9 +139,7 @@ def _real_levels(chain: Chain, path: np.ndarray, least: int) -> list[int]:
         gaps = (chain.mean[others] - chain.mean[k]) / np.maximum(chain.deviation[others], chain.deviation[k])
         smeared = chain.deviation[k] > 2 * chain.deviation[others].max() and abs(gaps).min() < 2
         passed = kept[0] < k < kept[-1] and (smeared or (chain.rise > starts.FILTERED and dwell[k] < chain.rise + 0.5))
-        far = len(others) > 1 and abs(chain.mean[others] - chain.mean[k]).min() > FAR * np.ptp(chain.mean[others])
-        artefact = far and samples[k] < RARE * len(path) and samples[k] < 3.5 * dwell[k]
-        if samples[k] < MIN_SAMPLES or passed or artefact or (gaps**2).min() * independent[k] < DISTINCT:
+        if samples[k] < MIN_SAMPLES or passed or (gaps**2).min() * independent[k] < DISTINCT:
             kept = others
     return kept
 

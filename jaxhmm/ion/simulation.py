@@ -52,17 +52,17 @@ def simulate(
 
     random, fine = np.random.default_rng(seed), OVERSAMPLING if cutoff else 1
     times = np.arange(length * fine) / (sample_rate * fine)
-    count = sum(np.asarray(conducting)[_gate(np.array(rates, float), times, random)] for _ in range(channels))
+    count = np.sum([np.take(conducting, _gate(np.array(rates, float), times, random)) for _ in range(channels)], 0)
     clean, fuzz = np.asarray(count, float), random.normal(size=len(times))
     fuzz = signal.lfilter([1], [1, -(correlation ** (1 / fine))], fuzz)
     if cutoff:
         sections = signal.bessel(4, cutoff, norm="mag", output="sos", fs=sample_rate * fine)
         clean, fuzz = clean[0] + signal.sosfilt(sections, clean - clean[0]), signal.sosfilt(sections, fuzz)
         delay = np.searchsorted(signal.sosfilt(sections, np.ones(len(times[:10_000]))) > 0.5, True)
-        count = np.pad(count, (delay, 0), "edge")[: len(times)]
+        count = np.pad(count, (int(delay), 0), "edge")[: len(times)]
     phase, share = 2 * np.pi * mains * times[::fine], np.arange(length) / length
     baseline = drift * (share + np.sin(4 * np.pi * share) / 2) + hum * (np.sin(phase + 1) + np.sin(3 * phase) / 3)
-    return Simulation(clean[::fine] + noise * fuzz[::fine] / fuzz.std() + baseline, np.asarray(count)[::fine])
+    return Simulation(clean[::fine] + noise * fuzz[::fine] / fuzz.std() + baseline, count[::fine])
 
 
 def _gate(rates: np.ndarray, times: np.ndarray, random: np.random.Generator) -> np.ndarray:

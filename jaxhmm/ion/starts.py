@@ -7,11 +7,15 @@ from typing import NamedTuple
 import numpy as np
 from scipy import ndimage, special
 
+from jaxhmm.ion import events
+
 SCALES = (1, 4, 16, 64)  # samples averaged, to bring levels out of the noise
 CLEAR = 0.1  # nats of negentropy, at which a histogram shows its levels well enough
 WINDOW = 0.05  # seconds in which the baseline moves by less than the noise
 AGILITY = 4  # how much shorter the windows are that follow a quick drift
 BINS_PER_DEVIATION = 5
+QUIETEST = 1e-3  # noise, in deviations of the whole recording
+FAR = 3.0  # spans of the central 99% of the samples
 MAX_BINS = 4096
 FILTERED = 1.15  # the rise time, in samples, above which steps are not taken to be instant
 
@@ -31,6 +35,19 @@ class Mixture(NamedTuple):
     means: np.ndarray  # rising
     weights: np.ndarray
     bic: float  # in nats
+
+
+def artefacts(y: np.ndarray) -> np.ndarray:
+    """Which samples lie far beyond the others, unless they are repeated visits to one level."""
+    low, centre, high = np.nanquantile(y, [0.005, 0.5, 0.995])
+    far = (y < low - FAR * (high - low)) | (y > high + FAR * (high - low))
+    for side in (far & (y > centre), far & (y < centre)):
+        _, lengths, outside = events.runs(side)
+        if np.sum(outside & (lengths >= 3)) >= 3:
+            heights = abs(y[side] - centre)
+            if np.mean(abs(heights / np.median(heights) - 1) < 0.25) > 0.5:
+                far &= ~side | (abs(y - centre) > (1 + FAR) * np.median(heights))
+    return far
 
 
 def rise_time(y: np.ndarray) -> float:
@@ -58,7 +75,7 @@ def survey(y: np.ndarray, sample_rate: float, rise: float, drifting: bool) -> Su
         means = y[: len(y) // scale * scale].reshape(-1, scale).mean(1)
         if found is not None and np.isfinite(means).sum() < 200:
             break
-        deviation = noise(means, int(np.ceil(2 * rise / scale)) if rise > FILTERED else 1) or 1e-3
+        deviation = max(noise(means, int(np.ceil(2 * rise / scale)) if rise > FILTERED else 1), QUIETEST)
         size = max(int(WINDOW * sample_rate), 256, 16 * scale) // scale
         drift = _drift(means, size, deviation) if drifting else np.zeros(len(means))
         centres, counts = _histogram(means - drift, deviation)

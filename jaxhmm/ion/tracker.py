@@ -71,7 +71,7 @@ class Tracker(NamedTuple):
         # The baseline is fitted to what a first pass leaves, so a level that goes unvisited drifts with the others.
         y = (block - offset) / scale
         if not np.isnan(y).all():
-            guess = baseline.hum(y, self.sample_rate, mains)
+            guess = baseline.hum(np.clip(y, mean.min() - 2 * reach, mean.max() + 2 * reach), self.sample_rate, mains)
             residual = y - np.asarray(model.posterior(plausible(y - guess)).states)[: len(y)] @ mean
             residual = guess + np.clip(residual - guess, -reach, reach)
             hum = baseline.hum(residual, self.sample_rate, mains)

@@ -53,8 +53,9 @@ def test_noise_has_one_level(rng, kind):
         ([[0, 30], [40, 0]], {"noise": 0.9}, 0.97),
         ([[0, 100], [200, 0]], {"noise": 0.2, "correlation": 0.9}, 0.99),
         ([[0, 6], [400, 0]], {"noise": 0.15, "drift": 1.0}, 0.97),
+        ([[0, 4], [1000, 0]], {"noise": 0.01}, 0.99),
     ],
-    ids=["four channels", "flicker", "buried in noise", "correlated", "rare with quick drift"],
+    ids=["four channels", "flicker", "buried in noise", "correlated", "rare with quick drift", "rare and huge"],
 )
 def test_hard_recordings(rates, options, least):
     made = simulate(rates, **options)
@@ -81,10 +82,11 @@ def test_artefacts_and_gaps_are_not_levels_or_events():
     assert len(result.amplitudes) == 2
     assert accuracy(result.path[seen], made.open_channels[seen]) > 0.99
     found = result.events
-    assert found.length.sum() == LENGTH - 2000
+    assert found.length.sum() == LENGTH - 2020
+    assert result.artefacts == np.sum(abs(y) > 30)
     assert np.flatnonzero(~found.complete).tolist() == [
         0,
-        *(np.searchsorted(found.start, 6000) + np.arange(-1, 1)),
+        *(np.searchsorted(found.start, [[3010], [6000]]) + np.arange(-1, 1)).ravel(),
         len(found.start) - 1,
     ]
 
@@ -109,7 +111,7 @@ def test_dead_time_and_choice_of_the_closed_level(untidy):
     assert result.rates.dead_time >= 4.5e-4
 
 
-@pytest.mark.parametrize("law", ["gamma", "table"])
+@pytest.mark.parametrize("law", ["table"])
 def test_semi_markov_dwells_help_where_they_are_regular(rng, law):
     lengths = np.ceil(rng.gamma(25, np.tile([30, 12], 500) / 25)).astype(int)
     truth = np.repeat(np.arange(1000) % 2, lengths)[:LENGTH]

@@ -1,8 +1,10 @@
 """Reading recordings: all at once, or as a stream of blocks in constant memory."""
 
 import contextlib
+import gzip
 import math
 import sys
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -102,5 +104,5 @@ def _selected(blocks: Blocks, options: Options, name: str) -> Blocks:
 def _naming(name: str) -> Iterator[None]:
     try:
         yield
-    except (ValueError, EOFError) as error:
+    except (ValueError, EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise ValueError(f"{name}: {error}") from None

@@ -31,7 +31,7 @@ class Rows(NamedTuple):
 
     numbers: np.ndarray  # (N,) in the file, from 1
     values: np.ndarray  # (N, columns)
-    empty: np.ndarray | None = None  # (N,) which hold nothing at all
+    empty: np.ndarray | bool = False  # (N,) which hold nothing at all
 
 
 def current(names: list[str], batches: Iterator[Rows], options: Options, signals: list[str] | None = None) -> Source:
@@ -133,10 +133,11 @@ def _consecutive(batches: Iterator[Rows], chosen: Sequence[int], empty_rows: str
     """Each row is the next sample. Empty rows at the end are nothing, and others are ambiguous."""
     waiting, since = 0, 0
     for rows in batches:
-        filled = np.arange(len(rows.values)) if rows.empty is None else np.flatnonzero(~rows.empty)
+        empty = np.broadcast_to(rows.empty, len(rows.values))
+        filled = np.flatnonzero(~empty)
         if len(filled):
             if (waiting or len(filled) <= filled[-1]) and empty_rows is None:
-                line = since if waiting else rows.numbers[np.argmax(rows.empty)]  # type: ignore[arg-type]
+                line = since if waiting else rows.numbers[empty.argmax()]
                 raise ValueError(
                     f"line {line} is empty, and without a time column that may or may not be a missing sample; "
                     "give --empty-rows missing or --empty-rows skip"
@@ -173,6 +174,6 @@ def _timed(batches: Iterator[Rows], column: int, interval: float, chosen: Sequen
             if len(piece):
                 episode += int(restarts[piece[0]])
                 block = np.full((len(chosen), steps[piece].sum()), np.nan)
-                block[:, np.cumsum(steps[piece]) - 1] = values[np.ix_(piece, chosen)].T
+                block[:, np.cumsum(steps[piece]) - 1] = values[piece][:, chosen].T
                 yield from enumerate(block, episode * len(chosen) + 1)
         last = times[-1]

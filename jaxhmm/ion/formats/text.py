@@ -45,14 +45,23 @@ class Layout(NamedTuple):
 
     def parse_plain(self, lines: list[str]) -> np.ndarray | None:
         """Many rows at once, if all their cells are plain numbers."""
+        text, cells = "".join(lines), len(split(lines[0], self.delimiter))
         if self.decimal == ",":
-            if "." in (text := "".join(lines)) or self.delimiter == ",":
+            if "." in text or self.delimiter == ",":
                 return None
             lines = text.replace(",", ".").splitlines()
         delimiter = {" ": None, WHOLE_LINE: ";"}.get(self.delimiter, self.delimiter)
+        even = (
+            len(text.split()) == cells * len(lines)
+            if delimiter is None
+            else text.count(delimiter) == (cells - 1) * len(lines)
+        )
+        values, used = np.full((len(lines), len(self.numeric)), np.nan), np.flatnonzero(self.numeric).tolist()
         with contextlib.suppress(ValueError, UserWarning), warnings.catch_warnings(action="error"):
-            values = np.loadtxt(lines, delimiter=delimiter, comments=None, quotechar='"', ndmin=2)
-            return values if values.shape == (len(lines), len(self.numeric)) and all(self.numeric) else None
+            found = np.loadtxt(lines, delimiter=delimiter, comments=None, quotechar='"', ndmin=2, usecols=used)
+            if even and len(found) == len(lines) and not any(split(lines[0], self.delimiter)[len(self.numeric) :]):
+                values[:, used] = found
+                return values
         return None
 
     def _number(self, cell: str) -> float:
@@ -67,7 +76,7 @@ class Layout(NamedTuple):
 
 def decoded(file: IO[bytes], suffix: str) -> IO[str]:
     """The file as text, with any of the three line endings."""
-    return io.TextIOWrapper(gzip.open(file) if suffix == ".gz" else file, "utf-8-sig", "replace")  # type: ignore[type-var]
+    return io.TextIOWrapper(gzip.open(file) if suffix == ".gz" else file, "utf-8-sig", "replace")
 
 
 def table(file: IO[str], options: Options) -> Source:
@@ -122,6 +131,8 @@ def _layout(head: list[str], decimal: str | None) -> Layout:
     rows = [split(line, delimiter) for line in lines]
     width = collections.Counter(map(len, rows)).most_common(1)[0][0]
     filled = [[row[i] for row in rows if i < len(row) and row[i].lower() not in MISSING] for i in range(width)]
+    while len(filled) > 2 and not filled[-1]:  # a delimiter at the end of each line
+        filled.pop()
     found = [[cell for cell in column if NUMERIC.match(cell)] for column in filled]
     numeric = [2 * len(good) >= len(column) for good, column in zip(found, filled, strict=True)]
     if not any(good and used for good, used in zip(found, numeric, strict=True)):
@@ -204,7 +215,7 @@ def _rows(batches: Iterator[list[str]], first: int, layout: Layout) -> Iterator[
         if not complaint and (plain := layout.parse_plain(lines)) is not None:
             yield columns.Rows(numbers, plain)
             continue
-        kept, values, empty = [], [], []
+        rows = []
         for number, line in zip(numbers, lines, strict=True):
             if COMMENT.match(line):
                 continue
@@ -218,5 +229,6 @@ def _rows(batches: Iterator[list[str]], first: int, layout: Layout) -> Iterator[
                 continue
             if complaint and not np.isnan(row).all():
                 raise ValueError(complaint)
-            kept.append(number), values.append(row), empty.append(blank)  # type: ignore[func-returns-value]
-        yield columns.Rows(np.array(kept, int), np.reshape(values, (-1, len(layout.numeric))), np.array(empty, bool))
+            rows.append([number, blank, *row])
+        found = np.array(rows, float).reshape(-1, 2 + len(layout.numeric))
+        yield columns.Rows(found[:, 0].astype(int), found[:, 2:], found[:, 1] == 1)
