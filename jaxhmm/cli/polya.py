@@ -1,8 +1,164 @@
 """`jaxhmm polya`."""
 
+import contextlib
+import os
+from collections.abc import Callable, Iterable
+from typing import Any
+
 import click
+
+INPUT = click.Path(exists=True, dir_okay=False, allow_dash=True)
+MODEL_HELP = "arabidopsis, arabidopsis-neural, maize, or a file from `fit`."
+model_option = click.option("-m", "--model", default="arabidopsis", show_default=True, help=MODEL_HELP)
+threshold_option = click.option("--threshold", type=float, help="The least log-odds of a site.  [default: the model's]")
+
+
+def labelled(command: Callable[..., None]) -> Callable[..., None]:
+    """The arguments that name labelled sites."""
+    for decorate in (
+        click.option("--controls", metavar="REGEX", help="Records whose name matches are controls, not sites."),
+        click.option("--at", type=int, help="The 0-based site of each record with no at=POSITION in its header."),
+        click.option("--sites", type=INPUT, help="A BED6 of one-base sites; FASTA is then their genome."),
+        click.argument("fasta", nargs=-1, required=True, type=INPUT),
+    ):
+        command = decorate(command)
+    return command
 
 
 @click.group()
 def polya() -> None:
-    """The polya commands."""
+    """Find poly(A) sites in DNA, and fit models for new species."""
+
+
+@polya.command()
+@click.argument("sequences", type=INPUT)
+@model_option
+@click.option("-o", "--output", default="-", metavar="BED", help="[default: standard output]")
+@click.option("--strand", type=click.Choice(["both", "plus", "minus"]), default="both", show_default=True)
+@click.option("--regions", type=INPUT, metavar="BED", help="Scan only these, each on its strand if it has one.")
+@threshold_option
+@click.option("--elements", metavar="TSV", help="Also write each site's most probable FUE, NUE and cleavage elements.")
+@click.option("--bedgraph", metavar="PREFIX", help="Also write every score to PREFIX.plus.bedgraph and .minus.")
+@click.option("--bigwig", metavar="PREFIX", help="Also write every score to PREFIX.plus.bw and .minus.")
+@click.option("--progress/--no-progress", default=None, help="A bar on standard error.  [default: in a terminal]")
+def scan(
+    sequences: str,
+    model: str,
+    output: str,
+    elements: str | None,
+    bedgraph: str | None,
+    bigwig: str | None,
+    regions: str | None,
+    progress: bool | None,
+    **settings: Any,
+) -> None:
+    """Call sites in FASTA or FASTQ, compressed or not, and write BED6. SEQUENCES may be - for standard input.
+
+    \b
+    Examples:
+      jaxhmm polya scan genome.fa.gz -o sites.bed
+      jaxhmm polya scan transcripts.fa --strand plus --model maize --elements elements.tsv
+      jaxhmm polya scan genome.fa --regions utrs.bed --bigwig scores
+    """
+    from jaxhmm import polya
+    from jaxhmm.polya import meter, scanning, tracks, writers
+
+    per_base = [
+        (write, f"{prefix}.{word}.{suffix}", scanning.STRANDS[word])
+        for prefix, suffix, write in ((bedgraph, "bedgraph", tracks.bedgraph), (bigwig, "bw", tracks.bigwig))
+        for word in ("plus", "minus")
+        if prefix and settings["strand"] in (word, "both")
+    ]
+    _keep_apart([sequences, regions, model], [output, elements, *(path for _, path, _ in per_base)])
+    site_model, intervals = polya.load(model), polya.read_bed(regions) if regions else None
+    with contextlib.ExitStack() as stack:
+        outputs = [stack.enter_context(writers.bed(output))]
+        if elements:
+            outputs.append(stack.enter_context(writers.element_table(elements, site_model.names)))
+        outputs += [stack.enter_context(write(path, strand)) for write, path, strand in per_base]
+        bar = stack.enter_context(contextlib.closing(meter.Meter(progress, intervals)))
+        records = stack.enter_context(contextlib.closing(polya.read_records(sequences, bar.watch)))
+        for block in polya.scan(site_model, records, regions=intervals, elements=bool(elements), **settings):
+            for output_block in (*outputs, bar.advance):
+                output_block(block)
+
+
+@polya.command()
+@labelled
+@click.option("-o", "--output", required=True, metavar="MODEL", help="The file to write.")
+@click.option("--signals", help="NAME=LENGTH or NAME=MOTIF for each signal, 5' to 3'.  [default: those of PASS]")
+@click.option("--gaps", help="LONGEST or SHORTEST-LONGEST for each gap.  [default: 120,30,10,60]")
+@click.option("--anchor", help="The signal that ends on the site.  [default: YA]")
+@click.option("--order", type=int, help="Markov order, 0 to 5.  [default: 3]")
+@click.option("--neural", is_flag=True, help="Train a convolutional network with the chain.")
+@click.option("--iterations", default=5, show_default=True, help="Of EM.")
+@click.option("--epochs", type=float, help="Of gradient training.  [default: 4, or 14 with --neural]")
+@click.option("--holdout", default=0.1, show_default=True, help="The share of genes and regions kept for grading.")
+@click.option("--seed", default=0, type=click.IntRange(0), show_default=True)
+@click.option("--credit", default="", help="Whose data these are; kept in the model.")
+def fit(
+    fasta: tuple[str, ...], sites: str | None, at: int | None, controls: str | None, output: str, **settings: Any
+) -> None:
+    """Fit a model to known sites, and print its held-out accuracy. A site is the A of its YA dinucleotide.
+
+    \b
+    Examples:
+      jaxhmm polya fit genome.fa.gz --sites sites.bed -o rice.jaxhmm
+      jaxhmm polya fit windows.fa cds.fa --at 150 --controls CDS -o rice.jaxhmm
+      jaxhmm polya fit genome.fa --sites sites.bed -o mouse.jaxhmm \\
+          --signals PAS=AATAAA,YA=2,DSE=TGTGTT --gaps 5-35,40 --order 2
+    """
+    from jaxhmm import files, polya
+    from jaxhmm.polya.evaluation import as_table
+
+    _keep_apart([*fasta, sites], [output])
+    shape = {name: settings.pop(name) for name in ("signals", "gaps", "anchor", "order")}
+    topology = polya.Topology(**{name: value for name, value in shape.items() if value is not None})
+    with files.atomic(output) as draft:
+        draft.touch()  # so that a place that cannot be written is refused before the work
+        model = polya.fit(_examples(fasta, sites, at, controls), topology, **settings)
+        polya.save(model, draft)
+    click.echo(f"Held out, at a threshold of {model.threshold:g}:\n{as_table(model.provenance['held_out'])}")
+
+
+@polya.command()
+@labelled
+@model_option
+@threshold_option
+def evaluate(
+    fasta: tuple[str, ...], sites: str | None, at: int | None, controls: str | None, model: str, threshold: float | None
+) -> None:
+    """Grade a model on known sites, given as for `fit`.
+
+    \b
+    Examples:
+      jaxhmm polya evaluate genome.fa.gz --sites sites.bed --model maize
+      jaxhmm polya evaluate windows.fa --at 150 --model rice.jaxhmm
+    """
+    from jaxhmm import polya
+    from jaxhmm.polya.evaluation import as_table
+
+    click.echo(as_table(polya.evaluate(polya.load(model), _examples(fasta, sites, at, controls), threshold)))
+
+
+def _examples(fasta: tuple[str, ...], sites: str | None, at: int | None, controls: str | None) -> list[Any]:
+    from jaxhmm import polya
+
+    if sites is None:
+        return [examples for path in fasta for examples in polya.from_fasta(path, at, controls)]
+    if len(fasta) > 1 or at is not None or controls is not None:
+        raise click.UsageError("--sites goes with one genome, and without --at or --controls")
+    return polya.from_genome(fasta[0], sites)
+
+
+def _keep_apart(inputs: Iterable[str | None], outputs: Iterable[str | None]) -> None:
+    """Refuse an output that would replace an input or another output."""
+    inputs = list(inputs)
+    if inputs.count("-") > 1:
+        raise ValueError("only one input can be standard input")
+    taken = {os.path.realpath(path) for path in inputs if path and os.path.isfile(path)}
+    for path in filter(None, outputs):
+        place = path if path == "-" else os.path.realpath(path)
+        if place in taken and place != os.devnull:
+            raise ValueError(f"cannot write {path}: it is also an input or another output")
+        taken.add(place)

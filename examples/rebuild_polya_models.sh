@@ -1,0 +1,28 @@
+#!/bin/sh
+# Fit the built-in poly(A) models again, each with one command. docs/polya.md describes the data files.
+# usage: examples/rebuild_polya_models.sh DATA_FOLDER [arabidopsis] [arabidopsis-neural] [maize]
+set -eu
+data=$1
+shift
+[ $# -gt 0 ] || set -- arabidopsis arabidopsis-neural maize
+models=$(dirname "$0")/../jaxhmm/polya/models
+compiled="compiled by Gorjifard et al. (doi 10.1101/2023.06.16.545379)"
+
+arabidopsis() {
+    jaxhmm polya fit "$data/arabidopsis_train_600nt.fa.gz" "$data/arabidopsis_chr2to5_170nt.fa.gz" \
+        --at 150 --controls 'cds|intron|utr5' \
+        --credit "Sites measured by Thomas et al. 2012 and $compiled. Chromosome 1 is NCBI RefSeq NC_003070.9." "$@"
+}
+
+for name; do
+    case $name in
+    arabidopsis) arabidopsis -o "$models/$name.jaxhmm" ;;
+    arabidopsis-neural) arabidopsis --neural -o "$models/$name.jaxhmm" ;;
+    maize)
+        jaxhmm polya fit "$data/maize_170nt.fa.gz" "$data/maize_cds_170nt.fa.gz" \
+            --at 150 --controls CDS --gaps 120,30,10,10 \
+            --credit "Sites measured by Jafar et al. 2019 and $compiled." -o "$models/$name.jaxhmm"
+        ;;
+    *) echo "there is no built-in model '$name'" >&2 && exit 2 ;;
+    esac
+done

@@ -1,0 +1,92 @@
+"""From labelled windows to a calibrated model."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+import jaxhmm
+from jaxhmm.polya.batches import SITES
+from jaxhmm.polya.evaluation import calibrate, evaluate
+from jaxhmm.polya.examples import SITE, Examples, split
+from jaxhmm.polya.generative import fit_generative
+from jaxhmm.polya.model import SiteModel
+from jaxhmm.polya.network import Network
+from jaxhmm.polya.topology import Topology
+
+EPOCHS, NETWORK_EPOCHS = 4, 14
+CHANNELS, DEPTH = 32, 5
+FEWEST_SITES = 50
+
+
+def fit(
+    sets: Sequence[Examples],
+    topology: Topology | None = None,
+    *,
+    neural: bool = False,
+    iterations: int = 5,
+    epochs: float | None = None,
+    holdout: float = 0.1,
+    seed: int = 0,
+    credit: str = "",
+) -> SiteModel:
+    """Fit by EM and then by gradient, and set the threshold on held-out sites.
+
+    Args:
+        sets: From `from_genome` or `from_fasta`.
+        topology: By default the 11 states of PASS.
+        neural: Whether a convolutional network is trained with the chain, and adds to its scores.
+        iterations: Of EM.
+        epochs: Passes of gradient training over the sites; 4 by default, or 14 if `neural`. 0 keeps EM's model.
+        holdout: The share of genes and regions kept out of fitting.
+        seed: Of the batches and of the network's start. The held-out windows do not depend on it.
+        credit: Whose data these are, to be kept with the model.
+
+    Returns:
+        A model whose `provenance["held_out"]` holds the rows of `evaluate`.
+    """
+    topology = topology or Topology()
+    epochs = (NETWORK_EPOCHS if neural else EPOCHS) if epochs is None else epochs
+    if not 0 < holdout < 1:
+        raise ValueError(f"holdout must be above 0 and below 1, got {holdout}")
+    if iterations < 0 or not 0 <= epochs < math.inf:
+        raise ValueError(f"iterations and epochs must be finite and at least 0, got {iterations} and {epochs}")
+    if _count(sets) < FEWEST_SITES:
+        raise ValueError(f"fitting needs at least {FEWEST_SITES} sites, got {_count(sets)}")
+    training, held = split(sets, holdout)
+    if not _count(training) or not _count(held):
+        raise ValueError(
+            f"holding out {holdout:g} of the genes and regions leaves {_count(training)} sites to fit and "
+            f"{_count(held)} to grade; sites that share a name or lie within 1 kb stay together"
+        )
+
+    rng, anchor = np.random.default_rng(seed), topology.anchor_index
+    sites = np.concatenate([x.codes for x in training if x.kind == SITE])
+    controls = [x.codes for x in training if x.kind != SITE]
+    with jax.enable_x64(False):
+        weights = fit_generative(
+            topology, sites, [sites[: max(map(len, controls), default=None)], *controls], iterations
+        )
+        if neural:
+            weights = weights._replace(network=Network.initial(rng, len(weights.signals), CHANNELS, DEPTH))
+        if epochs:
+            from jaxhmm.polya.discriminative import fit_discriminative  # which loads optax
+
+            weights = fit_discriminative(weights, anchor, training, math.ceil(epochs * len(sites) / SITES), rng)
+    model = SiteModel(jax.device_get(weights), tuple(topology.motifs), anchor)
+    model = dataclasses.replace(model, threshold=calibrate(model, held))
+    settings = {"neural": neural, "iterations": iterations, "epochs": epochs, "holdout": holdout, "seed": seed}
+    provenance = {
+        "credit": credit,
+        "jaxhmm": jaxhmm.__version__,
+        "settings": dataclasses.asdict(topology) | settings,
+        "fitted_on": [{"source": x.source, "kind": x.kind, "windows": len(x.codes)} for x in training],
+        "held_out": evaluate(model, held),
+    }
+    return dataclasses.replace(model, provenance=provenance)
+
+
+def _count(sets: Sequence[Examples]) -> int:
+    return sum(len(x.codes) for x in sets if x.kind == SITE)

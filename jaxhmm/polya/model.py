@@ -1,0 +1,143 @@
+"""A fitted poly(A) model."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxhmm import engine
+from jaxhmm.polya import bases, tape
+from jaxhmm.polya.elements import find_elements
+from jaxhmm.polya.peaks import find_peaks
+from jaxhmm.polya.scorer import Scorer, Weights
+
+
+class Element(NamedTuple):
+    """A signal's place: 0-based, `stop` excluded. It may overhang the record."""
+
+    name: str
+    start: int
+    stop: int
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class SiteModel:
+    """A left-to-right chain of signals and gaps, in a background. Its methods read sense-strand DNA or RNA.
+
+    Attributes:
+        weights: Its log-probabilities.
+        names: The signals' names, from 5' to 3'.
+        anchor: The index of the signal that ends on the site.
+        threshold: The score from which a peak is called a site.
+        provenance: How it was fitted, on whose data, and its held-out accuracy.
+    """
+
+    weights: Weights
+    names: tuple[str, ...]
+    anchor: int
+    threshold: float = 0.0
+    provenance: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    def __repr__(self) -> str:
+        kind = ", with a network" * (self.weights.network is not None)
+        return f"SiteModel({' '.join(self.names)}, order {self.weights.order}{kind}, threshold {self.threshold:g})"
+
+    @property
+    def scorer(self) -> Scorer:
+        """The weights as look-up tables, in JAX's current precision."""
+        return _scorer(self, jax.dtypes.canonicalize_dtype(float))
+
+    def site_scores(self, sequences: Iterable[str]) -> list[np.ndarray]:
+        """For each sequence (T,): the log-odds against background of a site whose YA has its A at t.
+
+        Bases beyond the sequence count as N, so a score depends only on the bases around it.
+        """
+        return self._scores(sequences, whole=False)
+
+    def site_posteriors(self, sequences: Iterable[str]) -> list[np.ndarray]:
+        """For each sequence (T,): P(the YA ends at t | the sequence holds one complete site); all 0 if none fits."""
+        return [_normalised(scores) for scores in self._scores(sequences, whole=True)]
+
+    def sites(self, sequences: Iterable[str], threshold: float | None = None) -> list[np.ndarray]:
+        """For each sequence (N,): the positions whose score reaches `threshold` and leads all within 20 bases."""
+        texts, threshold = _cleaned(sequences), self.checked_threshold(threshold)
+        pairs = zip(self.site_scores(texts), texts, strict=True)
+        return [find_peaks(scores, bases.to_codes(text), threshold) for scores, text in pairs]
+
+    def elements(self, sequence: str, sites: Sequence[int] | np.ndarray) -> list[list[Element]]:
+        """For each of (N,) positions, the most probable places of the signals if the site is there."""
+        codes, positions = bases.to_codes(bases.clean(sequence, "sequence")), np.asarray(sites)
+        if positions.ndim != 1 or np.any((positions < 0) | (positions >= len(codes)) | (positions % 1 != 0)):
+            raise ValueError(f"sites must be a list of positions from 0 to {len(codes) - 1}, got {sites!r}")
+        found = find_elements(self.scorer, codes, positions.astype(int)).tolist()
+        return [[Element(name, *span) for name, span in zip(self.names, spans, strict=True)] for spans in found]
+
+    def general(self, sequence: str) -> tuple[engine.Dynamics, Array, Array]:
+        """The model on one sequence as an HSMM of K = 2M + 1 states, for the functions of `jaxhmm.engine`.
+
+        Returns:
+            The dynamics, `log_emissions` (T, K) and `log_segment_ends` (T, K), as odds against background.
+        """
+        text, (before, after) = bases.clean(sequence, "sequence"), self.scorer.context
+        return _general(self.scorer, bases.window(text, -before, len(text) + after))
+
+    def posterior(self, sequence: str) -> engine.Posterior:
+        """The posterior (T, K) of every state of `general`. Its `log_prob` is the log-odds against background."""
+        dynamics, emissions, ends = self.general(sequence)
+        return engine.posterior(dynamics, emissions, log_segment_ends=ends)
+
+    def checked_threshold(self, threshold: float | None) -> float:
+        """`threshold`, or the model's own for None."""
+        if threshold is not None and np.isnan(threshold):
+            raise ValueError("threshold must be a number, got nan")
+        return self.threshold if threshold is None else threshold
+
+    def _scores(self, sequences: Iterable[str], whole: bool) -> list[np.ndarray]:
+        texts, scorer = _cleaned(sequences), self.scorer
+        room = max(scorer.context)
+        if not texts:
+            return []
+        # Cut as `scan` does, so that one long sequence uses every core.
+        parts = [(text, at) for text in texts for at in range(0, len(text) or 1, tape.LENGTH)]
+
+        def work(run: list[tuple[str, int]]) -> list[np.ndarray]:
+            codes, starts = tape.join([text[max(at - room, 0) : at + tape.LENGTH + room] for text, at in run], room)
+            scores = tape.score(scorer, codes, whole)
+            spans = [(start + min(at, room), len(text) - at) for start, (text, at) in zip(starts, run, strict=True)]
+            return [scores[start : start + min(count, tape.LENGTH)] for start, count in spans]
+
+        runs = tape.pack(parts, lambda part: len(part[0]) - part[1] + room)
+        scores = np.concatenate([piece for pieces in tape.in_threads(work, runs) for piece in pieces])
+        return np.split(scores, np.cumsum([len(text) for text in texts[:-1]], dtype=int))
+
+
+@functools.lru_cache(8)
+def _scorer(model: SiteModel, dtype: np.dtype) -> Scorer:
+    with jax.ensure_compile_time_eval():
+        return Scorer.build(jax.tree.map(lambda x: np.asarray(x, dtype), model.weights), model.anchor)
+
+
+@jax.jit
+def _general(scorer: Scorer, codes: Array) -> tuple[engine.Dynamics, Array, Array]:
+    (before, after), (signal, gap) = scorer.context, scorer.tracks(codes)
+    signals = [signal(m, before, len(codes) - after) for m in range(len(scorer.signals))]
+    gaps = [gap(m, before, len(codes) - after) for m in range(len(scorer.spacers))]
+    return scorer.chain.general(jax.numpy.stack(signals), jax.numpy.stack(gaps))
+
+
+def _cleaned(sequences: Iterable[str]) -> list[str]:
+    if isinstance(sequences, str | bytes):
+        raise TypeError("sequences must be a list of strings; put a single sequence in a list")
+    return [bases.clean(sequence, f"sequences[{i}]") for i, sequence in enumerate(sequences)]
+
+
+def _normalised(scores: np.ndarray) -> np.ndarray:
+    peak = scores.max(initial=-np.inf)
+    if peak == -np.inf:
+        return np.zeros_like(scores)
+    odds = np.exp(scores - peak)
+    return odds / odds.sum()

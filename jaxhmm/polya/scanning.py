@@ -1,0 +1,150 @@
+"""Calling sites along a stream of records, in memory that does not grow with their number."""
+
+import collections
+import functools
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxhmm.polya import bases, peaks, tape
+from jaxhmm.polya.elements import find_elements
+from jaxhmm.polya.model import SiteModel
+from jaxhmm.polya.readers import Interval, Record, with_intervals
+from jaxhmm.polya.scorer import Scorer
+
+STRANDS = {"both": "+-", "plus": "+", "minus": "-"}
+
+
+class Site(NamedTuple):
+    """A called site.
+
+    Attributes:
+        record: The name of its record.
+        position: 0-based, of the A of its YA.
+        strand: "+" or "-".
+        score: Its log-odds.
+        elements: If asked for, each signal's start and stop on the record, and its bases on the site's strand.
+    """
+
+    record: str
+    position: int
+    strand: str
+    score: float
+    elements: tuple[tuple[int, int, str], ...] = ()
+
+
+class Stretch(NamedTuple):
+    """The part of a record from `start` to `stop`. Its `text` has flanks, and begins at `origin` of the record."""
+
+    name: str
+    length: int  # of the whole record
+    start: int
+    stop: int
+    strands: str
+    origin: int
+    text: str
+
+
+class Block(NamedTuple):
+    """The results for consecutive stretches.
+
+    Attributes:
+        stretches: What was scanned.
+        sites: Sorted by record, in the order given, and then by position.
+        scores: For each strand (T,), the stretches end to end; NaN at unknown bases and where it was not scanned.
+    """
+
+    stretches: list[Stretch]
+    sites: list[Site]
+    scores: dict[str, np.ndarray]
+
+
+def scan(
+    model: SiteModel,
+    records: Iterable[Record],
+    *,
+    strand: str = "both",
+    regions: dict[str, list[Interval]] | None = None,
+    threshold: float | None = None,
+    elements: bool = False,
+) -> Iterator[Block]:
+    """Score records and call their sites, a block at a time.
+
+    Args:
+        records: From `read_records`.
+        strand: "both", "plus" or "minus".
+        regions: From `read_bed`. The results are those of a whole scan that lie in a region, on its strand if any.
+        threshold: The least score of a site; by default the model's own.
+        elements: Whether to find each site's most probable signals.
+    """
+    if strand not in STRANDS:
+        raise ValueError(f"strand must be one of {', '.join(STRANDS)}, got {strand!r}")
+    scorer, strands = model.scorer, STRANDS[strand]
+    room = max(scorer.context)
+    if regions is None:
+        parts = ((record, [(0, len(record.sequence), strands)]) for record in records)
+    else:
+        parts = ((record, _disjoint(found, strands)) for record, found in with_intervals(records, regions))
+    runs = tape.pack(_stretches(parts, room + peaks.RADIUS), lambda stretch: len(stretch.text) + room)
+    work = functools.partial(_block, scorer, strands, model.checked_threshold(threshold), elements)
+    return tape.in_threads(work, runs)
+
+
+def _disjoint(intervals: list[Interval], strands: str) -> list[tuple[int, int, str]]:
+    """Sorted spans that do not overlap, each with those of `strands` that an interval covers there."""
+    changes: dict[int, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+    for start, stop, strand, _ in intervals:
+        changes[start].update(strand.replace(".", "+-"))
+        changes[stop].subtract(strand.replace(".", "+-"))
+    spans, depth = [], collections.Counter[str]()
+    for start, stop in itertools.pairwise(sorted(changes)):
+        depth.update(changes[start])
+        if covered := "".join(strand for strand in strands if depth[strand]):
+            spans.append((start, stop, covered))
+    return spans
+
+
+def _stretches(parts: Iterable[tuple[Record, list[tuple[int, int, str]]]], flank: int) -> Iterator[Stretch]:
+    for (name, sequence, _), spans in parts:
+        for first, last, strands in spans:
+            for start in range(first, last := min(last, len(sequence)), tape.LENGTH):
+                stop, origin = min(start + tape.LENGTH, last), max(start - flank, 0)
+                yield Stretch(name, len(sequence), start, stop, strands, origin, sequence[origin : stop + flank])
+
+
+def _block(scorer: Scorer, strands: str, threshold: float, elements: bool, stretches: list[Stretch]) -> Block:
+    forward, offsets = tape.join([stretch.text for stretch in stretches], max(scorer.context))
+    _, _, starts, stops, asked, origins, _ = zip(*stretches, strict=True)
+    shifts = offsets - origins  # from a position on the record to its place on the tape
+    runs = np.diff(np.stack([shifts + starts, shifts + stops], 1).ravel(), prepend=0, append=len(forward))
+
+    def spread(chosen: list[bool]) -> np.ndarray:
+        """The places on the tape of the chosen stretches."""
+        return np.repeat(np.append(np.stack([np.zeros_like(chosen), chosen], 1), False), runs)
+
+    inside, found, tracks = spread([True] * len(stretches)), [], {}
+    for strand in strands:
+        step, wanted = 1 if strand == "+" else -1, spread([strand in x for x in asked]) & (forward < bases.UNKNOWN)
+        codes = forward if step == 1 else bases.reverse_complement(forward)
+        scores = tape.score(scorer, codes)
+        tracks[strand] = np.where(wanted, scores[::step], np.nan)[inside]
+        sites = peaks.find_peaks(scores, codes, threshold)
+        sites = sites[wanted[::step][sites]]
+        spans = find_elements(scorer, codes, sites) if elements else np.zeros((len(sites), 0, 2), int)
+        places, spans = (sites, spans) if step == 1 else (len(codes) - 1 - sites, len(codes) - spans[..., ::-1])
+        owners = np.searchsorted(offsets, places, "right") - 1
+        columns = owners, places - shifts[owners], scores[sites], spans - shifts[owners, None, None]
+        for owner, position, score, signals in zip(*(x.tolist() for x in columns), strict=True):
+            stretch = stretches[owner]
+            described = tuple(_element(stretch, start, stop, strand) for start, stop in signals)
+            found.append((owner, Site(stretch.name, position, strand, score, described)))
+    return Block(stretches, [site for _, site in sorted(found)], tracks)
+
+
+def _element(stretch: Stretch, start: int, stop: int, strand: str) -> tuple[int, int, str]:
+    """The part of a signal that lies on the record."""
+    start, stop = (min(max(x, 0), stretch.length) for x in (start, stop))
+    codes = bases.to_codes(stretch.text[start - stretch.origin : stop - stretch.origin])
+    return start, stop, bases.to_text(codes if strand == "+" else bases.reverse_complement(codes))

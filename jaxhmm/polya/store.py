@@ -1,0 +1,60 @@
+"""Saving and loading poly(A) models."""
+
+import os
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxhmm.files import PathLike, read_archive, write_archive
+from jaxhmm.polya.model import SiteModel
+from jaxhmm.polya.network import Network
+from jaxhmm.polya.scorer import MAX_ORDER, Weights
+
+KIND = "poly(A) model"
+FOLDER = Path(__file__).with_name("models")
+BUILT_IN = ("arabidopsis", "arabidopsis-neural", "maize")
+_LAYERS = ("motifs", "layers", "biases", "readout")
+
+
+def load(model: PathLike) -> SiteModel:
+    """A built-in model ("arabidopsis", "arabidopsis-neural" or "maize"), or one that `save` wrote."""
+    path = FOLDER / f"{model}.jaxhmm" if model in BUILT_IN else model
+    if not os.path.exists(path):
+        raise FileNotFoundError(f"the model {str(model)!r} is neither a file nor one of {', '.join(BUILT_IN)}")
+    header, arrays = read_archive(path, KIND)
+    try:
+        names = tuple(header["names"])
+        weights = Weights(
+            arrays["background"],
+            tuple(arrays[f"signal{m}"] for m in range(len(names))),
+            arrays["spacers"],
+            tuple(arrays[f"gap{m}"] for m in range(len(names) - 1)),
+            Network(*(jnp.asarray(arrays[name]) for name in _LAYERS)) if "readout" in arrays else None,
+        )
+        _check(weights, arrays)
+        return SiteModel(
+            weights, names, names.index(header["anchor"]), float(header["threshold"]), header["provenance"]
+        )
+    except (KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"{path} is not a complete {KIND}: {error}") from None
+
+
+def save(model: SiteModel, path: PathLike) -> None:
+    """Write a model with its threshold and provenance."""
+    weights = model.weights
+    arrays = {"background": weights.background, "spacers": weights.spacers}
+    arrays |= {f"signal{m}": signal for m, signal in enumerate(weights.signals)}
+    arrays |= {f"gap{m}": gap for m, gap in enumerate(weights.gaps)}
+    arrays |= {name: getattr(weights.network, name) for name in _LAYERS if weights.network}
+    header = {"names": model.names, "anchor": model.names[model.anchor], "threshold": model.threshold}
+    write_archive(path, KIND, {**header, "provenance": dict(model.provenance)}, arrays)
+
+
+def _check(weights: Weights, arrays: dict[str, np.ndarray]) -> None:
+    for name, array in arrays.items():
+        if not np.all(array < np.inf if name.startswith("gap") else np.isfinite(array)):
+            raise ValueError(f"{name} is not finite")
+    shapes = {weights.background.shape, *(table.shape[1:] for table in (*weights.signals, weights.spacers))}
+    if shapes != {(4 ** min(weights.order, MAX_ORDER), 4)} or len(weights.spacers) != len(weights.gaps):
+        raise ValueError("the shapes of its tables disagree")

@@ -1,0 +1,81 @@
+"""Scoring any number of records, of any lengths, with one compiled program.
+
+Records are joined into a tape, with enough room between them that none sees another, and the tape is cut into
+overlapping tiles of one size.
+"""
+
+import collections
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxhmm.polya import bases
+from jaxhmm.polya.scorer import Scorer
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+TILE, NETWORK_TILE = 2**14, 2**12  # a tile's intermediate arrays stay in a core's cache
+LENGTH = 2**19  # of a tape, which is one thread's share of the work at a time
+MOST_THREADS = 8  # by then reading the file is the slower part
+
+
+def join(texts: Sequence[str], room: int) -> tuple[np.ndarray, np.ndarray]:
+    """The codes of clean `texts` with `room` around each, and (len(texts),) where each begins."""
+    sizes = np.array([len(text) + room for text in texts], np.int64)
+    return bases.to_codes((bases.SPACER * room).join(["", *texts, ""])), np.cumsum(sizes) - sizes + room
+
+
+def score(scorer: Scorer, codes: np.ndarray, whole: bool = False) -> np.ndarray:
+    """The (T,) scores of (T,) codes. For `whole` see `Scorer`."""
+    before, after = scorer.context
+    tile = NETWORK_TILE if scorer.network else TILE
+    padded = np.pad(codes, (before, after + -len(codes) % tile), constant_values=bases.OUTSIDE)
+    tiles = [_score(scorer, padded[i : i + before + tile + after], whole) for i in range(0, len(codes), tile)]
+    return np.concatenate(tiles)[: len(codes)]
+
+
+def pack(items: Iterable[Item], size: Callable[[Item], int]) -> Iterator[list[Item]]:
+    """Runs of consecutive items that each fill about one tape."""
+    run, filled = [], 0
+    for item in items:
+        run.append(item)
+        filled += size(item)
+        if filled >= LENGTH:
+            yield run
+            run, filled = [], 0
+    if run:
+        yield run
+
+
+def in_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """`map` on several cores, which reads only a few items ahead."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    threads = min(cores, MOST_THREADS)
+    x64, device = jax.enable_x64.value, jax.default_device.value
+
+    def work(item: Item) -> Result:
+        with jax.enable_x64(x64), jax.default_device(device):  # these settings belong to the caller's thread
+            return function(item)
+
+    pending: collections.deque[Future[Result]] = collections.deque()
+    pool = ThreadPoolExecutor(threads)
+    try:
+        for item in items:
+            pending.append(pool.submit(work, item))
+            if len(pending) > 2 * threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+@jax.jit
+def _score(scorer: Scorer, codes: Array, whole: Array) -> Array:
+    return scorer(codes, whole)

@@ -1,0 +1,40 @@
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+import jaxhmm as jh
+from jaxhmm.cli import main
+
+
+@pytest.fixture(scope="session")
+def excerpt_path():
+    return Path(__file__).parents[2] / "examples/arabidopsis_excerpt.fa"
+
+
+@pytest.fixture(scope="session")
+def excerpt(excerpt_path):
+    return "".join(excerpt_path.read_text().splitlines()[1:]).upper()
+
+
+@pytest.fixture(scope="session")
+def arabidopsis():
+    return jh.polya.load("arabidopsis")
+
+
+@pytest.fixture
+def polya(tmp_path, tmp_path_factory, monkeypatch, float32):
+    """Run `jaxhmm polya ...` in an empty folder. It gives standard output, or with `fails` the one-line message."""
+    monkeypatch.chdir(tmp_path)
+    cache = str(tmp_path_factory.getbasetemp() / "cache")
+    names = "XDG_CACHE_HOME", "JAX_COMPILATION_CACHE_DIR"
+    runner = CliRunner(env={**dict.fromkeys(names, cache), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": None})
+
+    def run(*arguments, stdin=None, fails=False):
+        result = runner.invoke(main, ["polya", *map(str, arguments)], stdin, catch_exceptions=False)
+        assert (result.exit_code != 0) == fails, result.stderr
+        assert result.stderr.count("\n") == fails, result.stderr
+        return result.stderr if fails else result.stdout
+
+    run.runner = runner
+    return run
