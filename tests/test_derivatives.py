@@ -16,13 +16,11 @@ RING = np.array([[0.4, 0.6, 0], [0, 0.3, 0.7], [0.5, 0, 0.5]])
 @pytest.mark.parametrize("kind", KINDS)
 def test_gradient_and_hessian_on_a_ring(kind, rng):
     emissions = jh.emissions.Categorical([[0.5, 0.5, 0], [0.2, 0.3, 0.5], [0, 0.4, 0.6]])
-    durations = jh.durations.Table([[0.2, 0.5, 0.3], [0, 0, 1], [0, 0.6, 0.4]], [0.5, 1, 0.3])
+    durations = jh.durations.Table([[0.2, 0.5, 0.3], [0, 0, 1], [0, 0.6, 0.4]], [0.5, 0.9, 0.3])
     model = jh.HMM([1, 0, 0], RING, emissions) if kind == "hmm" else jh.HSMM([1, 0, 0], RING, durations, emissions)
     y = np.array([0, 1, 2, -1, 1, 0])
     point, unravel = ravel_pytree(model)
     fixed = np.array(point == 0)
-    if kind == "hsmm":
-        fixed |= np.array(ravel_pytree(jax.tree.map(lambda x: 1.0 * (x is durations.tail) * (x == 1), model))[0], bool)
 
     def enumerated(point):
         edited = unravel(point)

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxhmm as jh
-from jaxhmm.engine import tiles
+from jaxhmm.engine import spans, tiles
 from tests import oracles
 from tests.builders import KINDS, draw, laws, random_model
 
@@ -126,3 +126,48 @@ def test_known_states(kind, rng):
         posterior = model.posterior(y, allowed=allowed)
         np.testing.assert_allclose(posterior.log_prob, expected.log_prob)
         np.testing.assert_allclose(posterior.states, expected.states, atol=1e-12)
+
+
+def test_spans_of_a_long_sequence_join_exactly(rng, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    counted, count_for, lengths = [], spans.count_for, np.array([600, 536, 70, 0])
+    monkeypatch.setattr(spans, "count_for", lambda lattice: counted.append(count_for(lattice)) or counted[-1])
+
+    @jax.jit
+    def run(model, y):
+        slope = jax.grad(lambda x: x.log_prob(y, lengths).sum())(model)
+        return model.posterior(y, lengths), model.viterbi(y, lengths), slope.transitions * model.transitions
+
+    for zeros in (0.0, 0.4):
+        model = random_model(rng, "hmm", zeros=zeros, apart=3.0, final=[1.0, 0.0, 2.0])
+        y = np.stack([draw(model, 600, seed) for seed in range(4)])
+        y[0, 130:140] = np.nan
+        (posterior, best, moves), leaving, stays = jax.device_get(run(model, y)), 0, 0
+        for i, length in enumerate(lengths[:3]):
+            scores = oracles.log_emissions(model.emissions, y[i, :length])
+            expected, path = oracles.recursion(model, scores), best.path[i, :length]
+            np.testing.assert_allclose([posterior.log_prob[i], best.log_prob[i]], [expected.log_prob, expected.best])
+            np.testing.assert_allclose(posterior.states[i, :length], expected.states, atol=1e-10)
+            np.testing.assert_allclose(oracles.path_weight(model, scores, path, None), expected.best)
+            np.testing.assert_array_equal(best.ends[i, :length], np.diff(path, append=-1) != 0)
+            leaving += expected.states[:-1].sum(0)
+            stays += (expected.states - posterior.ends[i, :length]).sum(0)
+        np.testing.assert_allclose([moves.sum(1), moves.diagonal()], [leaving, stays], atol=1e-8)
+        assert (posterior.log_prob[3], posterior.states[3].any(), best.path[3].max()) == (0, False, -1)
+    assert set(counted) == {9}
+
+
+@pytest.mark.parametrize("rare", [1e-12, 1e-14, 1e-100])
+def test_rare_moves_on_either_side_of_the_linear_scan(rare, tolerance, rng):
+    emissions = jh.emissions.Gaussian([0.0, 8.0, 30.0], np.ones(3))
+    rare = max(rare, 1e-30) if tolerance > 1e-6 else rare
+    model = jh.HMM([1, 0, 0], np.eye(3) + rare, emissions, final=[0, 1, 0])
+    oracles.assert_inference(model, np.repeat([30.0, 0, 8, 4, 30, 1e3, 0], 5) + rng.normal(size=35), 10 * tolerance)
+
+
+def test_many_states_in_a_batch(rng):
+    model, y = random_model(rng, "hmm", states=33, apart=0.3), rng.normal(5, 3, (8, 70))
+    found, counts = jax.jit(lambda y: (model.posterior(y), jax.grad(lambda x: x.log_prob(y).sum())(model)))(y)
+    expected = oracles.recursion(model, oracles.log_emissions(model.emissions, y[3]))
+    np.testing.assert_allclose(found.states[3], expected.states, atol=1e-12)
+    np.testing.assert_allclose((counts.transitions * model.transitions).sum(1), found.states[:, :-1].sum((0, 1)))

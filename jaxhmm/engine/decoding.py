@@ -3,14 +3,16 @@
 A maximum needs no exponential, so blocks would save little. The window is a ring, with the tail apart.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxhmm.engine.lattice import Scale, Scores, Weights
-from jaxhmm.engine.loops import Loops, larger
-from jaxhmm.engine.tiles import Output, batched
+from jaxhmm.engine import spans
+from jaxhmm.engine.lattice import Lattice, Scale, Scores, Weights
+from jaxhmm.engine.loops import Loops, fastest, larger
+from jaxhmm.engine.tiles import Output, over_tiles, transformable
 
 
 class Ring(NamedTuple):
@@ -72,7 +74,8 @@ def _over_positions(loops: Loops, step: Any, carry: Any, inputs: Any, reverse: b
     return loops.sweep(chunk, carry, inputs, reverse)
 
 
-def _decode(loops: Loops, weights: Weights, scores: Scores) -> Output:
+def _decode(loops: Loops, weights: Weights, scores: Scores, transfer: bool = False) -> Output:
+    """With `transfer`, just the best log-weight of each last state of a Markov model, and their scale."""
     never = jnp.full_like(scores.emissions[0, 0, 0], -jnp.inf)
     one = jnp.ones_like(never, jnp.int32)
     size = 0 if weights.durations is None else len(weights.closing) - 1
@@ -90,7 +93,7 @@ def _decode(loops: Loops, weights: Weights, scores: Scores) -> Output:
 
     def forward(carry: Any, position: Scores) -> Any:
         previous, durations, ring, scale = carry
-        trace = previous, durations if ring else None
+        trace = None if transfer else (previous, durations if ring else None)
         starts = jnp.where(position.first, weights.initial, loops.max(jnp.add, previous, transitions(position)))
         if table is None:
             scale, emissions = scale.absorb(loops, starts, position.emissions)
@@ -116,6 +119,8 @@ def _decode(loops: Loops, weights: Weights, scores: Scores) -> Output:
         loops, forward, (never, one, ring, Scale.start(never)), scores
     )
     closing = weights.closing
+    if transfer:
+        return scale.total, Weights(None, last + closing + scale.error), None
     if ring:
         last, durations = ring.best(loops, Unrolled.of(closing, size))
         closing = jnp.zeros_like(last) if scores.segment_ends is None else scores.segment_ends[-1, -1, -1]
@@ -129,5 +134,13 @@ def _pick(rows: Array, index: Array) -> Array:
     return jnp.take_along_axis(rows, index[None], 0, mode="clip")[0]
 
 
+def _fastest(lattice: Lattice, lengths: Array | None) -> Output:
+    forward, own = (
+        functools.partial(over_tiles, functools.partial(_decode, transfer=x), fastest()) for x in (True, False)
+    )
+    count = spans.count_for(lattice)
+    return own(lattice, lengths) if count == 1 else spans.decode(forward, own, spans.Spans.of(lattice, lengths, count))
+
+
 # The Scores that come back are each position's state plus 1, which leaves 0 for padding, and whether it ends a segment.
-decode = batched(_decode)
+decode = transformable(_fastest, _decode)

@@ -57,12 +57,17 @@ class Dynamics(eqx.Module):
         if self.in_progress and self.log_durations is None:
             raise ValueError("in_progress needs log_durations")
 
+    @property
+    def longest(self) -> int:
+        """D. A Markov model's segments last one step."""
+        return 1 if self.log_durations is None else self.log_durations.shape[1] - 1
+
     def weights(self, width: int | None = None) -> Weights:
         """The weights that a scan in blocks of `width` positions reads. Its default balances old and recent work."""
         final = jnp.zeros_like(self.log_initial) if self.log_final is None else self.log_final
         if self.log_durations is None:
             return Weights(self.log_initial, final, self.log_transitions)
-        longest = self.log_durations.shape[1] - 1
+        longest = self.longest
         width = width or min(max(2, 2 * round(math.sqrt(longest) / 2)), 32)
         rows = -(-longest // width) * width + 1
         ending, lasting = self.duration_weights(rows + width)
@@ -94,7 +99,7 @@ class Dynamics(eqx.Module):
     def remaining_durations(self) -> Array:
         """The `log_durations` of what is left of a segment in progress. A row's weights sum to its mean duration."""
         assert self.log_durations is not None
-        lasting = self.duration_weights(self.log_durations.shape[1] - 1)[1]
+        lasting = self.duration_weights(self.longest)[1]
         if self.log_tail is not None:
             lasting = lasting.at[-1].add(-self.log_tail[:, 0])
         return jnp.pad(lasting.T, ((0, 0), (1, 0)), constant_values=-jnp.inf)
@@ -114,7 +119,7 @@ class Dynamics(eqx.Module):
 
     def first_window(self) -> Array:
         """(D, K) the weights of the segments that have lasted 1, ..., D or more steps at the first position."""
-        rows = 1 if self.log_durations is None else self.log_durations.shape[1] - 1
+        rows = self.longest
         if not self.in_progress:
             return jnp.pad(self.without_empty_visits()[0][None], ((0, rows - 1), (0, 0)), constant_values=-jnp.inf)
         window = jnp.tile(self.log_initial, (rows, 1))

@@ -58,10 +58,12 @@ class Scale(NamedTuple):
         The subtraction comes before any addition, so that an outlier does not round the carry.
         """
         shift = logspace.offset(loops.max(jnp.add, carried, emissions))
+        return self.add(shift), emissions - shift
+
+    def add(self, shift: Array) -> "Scale":
         total = self.total + shift
         taken = total - self.total
-        error = self.error + ((self.total - (total - taken)) + (shift - taken))
-        return Scale(total, error), emissions - shift
+        return Scale(total, self.error + ((self.total - (total - taken)) + (shift - taken)))
 
     def restore(self, value: Array) -> Array:
         return self.total + (self.error + value)

@@ -5,17 +5,20 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxhmm.engine import logspace, markov, semimarkov
-from jaxhmm.engine.lattice import Lattice, Scores, Weights
-from jaxhmm.engine.loops import Loops
-from jaxhmm.engine.tiles import batched
+from jaxhmm.engine import dense, logspace, markov, semimarkov, spans
+from jaxhmm.engine.lattice import Lattice, Scale, Scores, Weights
+from jaxhmm.engine.loops import FUSED, PLAIN, Loops, fastest
+from jaxhmm.engine.spans import Spans
+from jaxhmm.engine.tiles import Output, over_tiles, transformable
+
+PRODUCT_STATES, PRODUCT_BATCH = 32, 8  # from here on, a library's matrix product beats a CPU's fused loops
 
 
-def _forward(loops: Loops, weights: Weights, scores: Scores, keep: bool) -> tuple[Array, Array, Any]:
-    """The log-likelihood, the posterior of the last segment, and the trace if it is to be kept."""
+def _forward(loops: Loops, weights: Weights, scores: Scores, keep: bool) -> tuple[Scale, Array, Any]:
+    """The scale, the log-weights of the last segment, and the trace if it is to be kept."""
     recursion: Any = markov if weights.durations is None else semimarkov
 
     def chunk(carry: Any, positions: Scores) -> Any:
@@ -25,15 +28,11 @@ def _forward(loops: Loops, weights: Weights, scores: Scores, keep: bool) -> tupl
     never = jnp.full_like(scores.emissions[0, 0, 0], -jnp.inf)
     carry, trace = loops.sweep(chunk, recursion.start(weights, never), scores)
     last = carry.open + weights.closing
-    if scores.segment_ends is not None:
-        last += scores.segment_ends[-1, -1, -1]
-    axes = tuple(range(last.ndim - 1))
-    return carry.scale.restore(logspace.total(last, axes)), logspace.shares(last, axes), trace
+    return carry.scale, last if scores.segment_ends is None else last + scores.segment_ends[-1, -1, -1], trace
 
 
-def _expect(loops: Loops, weights: Weights, scores: Scores, count: bool) -> Any:
+def _backward(loops: Loops, weights: Weights, scores: Scores, last: Array, trace: Any, count: bool) -> Any:
     recursion: Any = markov if weights.durations is None else semimarkov
-    total, last, trace = _forward(loops, weights, scores, keep=True)
     counted = weights._replace(closing=None) if count else Weights(weights.initial, None)
     zeros = jax.tree.map(lambda x: jnp.zeros((*x.shape[:-1], last.shape[-1]), x.dtype), counted)
     carry, posteriors = loops.sweep(
@@ -42,13 +41,49 @@ def _expect(loops: Loops, weights: Weights, scores: Scores, count: bool) -> Any:
         (scores, trace),
         reverse=True,
     )
-    ends = posteriors.segment_ends.at[-1, -1, -1].set(posteriors.emissions[-1, -1, -1])
-    return total, carry.counts._replace(closing=last), posteriors._replace(segment_ends=ends)
+    return carry.counts._replace(closing=last), posteriors
 
 
-_total = batched(lambda loops, weights, scores: (_forward(loops, weights, scores, keep=False)[0], None, None))
-posteriors = batched(functools.partial(_expect, count=False))
-_counts = batched(functools.partial(_expect, count=True))
+def _recursion(task: str, linear: bool, loops: Loops, weights: Weights, scores: Scores) -> Output:
+    """`task` is "total", "posteriors" or "counts"; or "transfer", for the last state's log-weights and their scale."""
+    forward, backward = (dense.forward, dense.backward) if linear else (_forward, _backward)
+    scale, last, trace = forward(loops, weights, scores, task in ("posteriors", "counts"))
+    if task == "transfer":
+        return scale.total, Weights(None, last + scale.error), None
+    axes = tuple(range(last.ndim - 1))
+    total = scale.restore(logspace.total(last, axes))
+    if task == "total":
+        return total, None, None
+    counts, found = backward(loops, weights, scores, logspace.shares(last, axes), trace, task == "counts")
+    if found.segment_ends is not None:
+        found = found._replace(segment_ends=found.segment_ends.at[-1, -1, -1].set(found.emissions[-1, -1, -1]))
+    return total, counts, found
+
+
+def _route(task: str, linear: bool, lattice: Lattice, lengths: Array | None) -> Output:
+    batch, _, states = lattice.scores.emissions.shape
+    loops = PLAIN if linear and states >= PRODUCT_STATES and batch >= PRODUCT_BATCH else fastest()
+    forward, own = (
+        functools.partial(over_tiles, functools.partial(_recursion, x, linear), loops) for x in ("transfer", task)
+    )
+    count = 1 if linear and fastest() is FUSED else spans.count_for(lattice)  # a CPU does that as fast in sequence
+    if count == 1:
+        return own(lattice, lengths)
+    parts = Spans.of(lattice, lengths, count)
+    return spans.total(forward, parts) if task == "total" else spans.expect(forward, own, parts)
+
+
+def _fastest(task: str, lattice: Lattice, lengths: Array | None) -> Output:
+    linear, exact = (functools.partial(_route, task, x, lattice, lengths) for x in (True, False))
+    if lattice.weights.durations is not None or lattice.weights.transitions is None:
+        return exact()
+    return lax.cond(dense.applies(lattice.weights.transitions), linear, exact)
+
+
+_total, posteriors, _counts = (
+    transformable(functools.partial(_fastest, task), functools.partial(_recursion, task, False))
+    for task in ("total", "posteriors", "counts")
+)
 
 
 @jax.custom_jvp

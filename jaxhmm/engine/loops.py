@@ -16,6 +16,7 @@ from jax import Array, lax
 
 from jaxhmm.engine import logspace
 from jaxhmm.engine.fusion import fuse
+from jaxhmm.linear import product
 
 Result = TypeVar("Result")
 Term = Callable[..., Array]
@@ -58,6 +59,16 @@ class Loops:
         shift = logspace.offset(self.max(term, *operands))
         return logspace.log(self.sum(lambda *rows: jnp.exp(term(*rows) - shift), *operands)) + shift
 
+    def through(self, vectors: Array, matrix: Array) -> Array:
+        """The product of each lane's vector (K, B) and matrix (K, K, B or 1)."""
+        if matrix.shape[-1] > 1:
+            return self.sum(jnp.multiply, vectors, matrix)
+        return product("ij,ib->jb", matrix[..., 0], vectors)
+
+    def outer_sum(self, left: Array, right: Array) -> Array:
+        """(K, K, B) the sum of the outer products of the rows of two arrays (N, K, B)."""
+        return product("nib,njb->ijb", left, right)
+
     def draw(self, log_weights: Array, uniform: Array) -> Array:
         """A row, with a chance in proportion to its weight, for a `uniform` in (0, 1]."""
         weights = jnp.exp(log_weights - logspace.finite(self.max(same, log_weights)))
@@ -94,6 +105,12 @@ class FusedLoops(Loops):
 
     def max(self, term: Term, *operands: Rows) -> Array:
         return _fold(larger, -jnp.inf, term, operands)
+
+    def through(self, vectors: Array, matrix: Array) -> Array:
+        return self.sum(jnp.multiply, vectors, matrix)
+
+    def outer_sum(self, left: Array, right: Array) -> Array:
+        return self.sum(lambda column, row: column[:, None] * row[None], left, right)
 
     def running_sum(self, rows: Array) -> Array:
         return lax.scan(lambda total, row: (total + row,) * 2, jnp.zeros(rows.shape[1:], rows.dtype), rows)[1]

@@ -43,7 +43,7 @@ def finish(last: Array, counts: Weights) -> Backward:
 
 
 def backward(loops: Loops, weights: Weights, carry: Backward, chunk: Scores, trace: Any, count: bool) -> Any:
-    """The carry at the chunk's start, and its posteriors; `segment_ends` is that of a change of state."""
+    """The carry at the chunk's start, and its posteriors; without counts, those of a change of state too."""
     transitions = Transitions(loops, weights)
     diagonal = jnp.eye(len(carry.states), dtype=bool)[..., None]
 
@@ -64,7 +64,7 @@ def backward(loops: Loops, weights: Weights, carry: Backward, chunk: Scores, tra
         before = moved + share(previous, stays, flow.result, flow.mass)
         norm = logspace.divide(1, loops.sum(same, before))
         carry = before * norm, moved * norm, jnp.where(position.first, states, initial)
-        return carry, (states, changes, flow if count else None)
+        return carry, (states, None, flow) if count else (states, changes, None)
 
     def block(carry: Backward, inputs: Any) -> Any:
         inner = carry.states, carry.changes, carry.counts.initial

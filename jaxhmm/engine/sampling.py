@@ -29,7 +29,7 @@ def sample(dynamics: Dynamics, key: Array, length: int) -> Array:
     if dynamics.log_durations is None:
         hazards, lasts = jnp.ones((1, states)), jnp.zeros(states)
     else:
-        ending, lasting = dynamics.duration_weights(dynamics.log_durations.shape[1] - 1)
+        ending, lasting = dynamics.duration_weights(dynamics.longest)
         hazards, lasts = jnp.exp(ending - logspace.finite(lasting)), lasting[0]
     first, moves = (jnp.cumsum(jnp.exp(x + lasts), -1) for x in (initial, transitions))
 

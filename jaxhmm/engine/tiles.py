@@ -16,10 +16,11 @@ from jax.custom_batching import custom_vmap
 
 from jaxhmm.engine.fusion import CHUNK_BYTES
 from jaxhmm.engine.lattice import Lattice, Scores, Weights
-from jaxhmm.engine.loops import FUSED, PLAIN, Loops, fastest
+from jaxhmm.engine.loops import FUSED, PLAIN, Loops
 
 Output = tuple[Array, Any, Any]  # a value for each sequence, then Weights and Scores or None
 Recursion = Callable[[Loops, Weights, Scores], Output]
+Route = Callable[[Lattice, Array | None], Output]  # takes a lattice and lengths
 
 LANES = 64  # LLVM unrolls shorter loops before it can vectorise them
 MARKOV_BLOCK = 8
@@ -31,15 +32,15 @@ class Layout(NamedTuple):
     time: tuple[int, int, int]
 
 
-def batched(recursion: Recursion) -> Callable[[Lattice, Array | None], Output]:
-    """A function of a lattice and lengths, which runs `recursion` in the way that suits the device.
+def transformable(route: Route, recursion: Recursion) -> Route:
+    """`route`, which is the fastest way to the results of `recursion`, with rules for transformations.
 
-    Under `vmap` the mapped axis joins the batch. Derivatives are taken through the plain loops.
+    Under `vmap` the mapped axis joins the batch. Derivatives are taken through `recursion`, in plain loops.
     """
 
     @custom_vmap
     def run(lattice: Lattice, lengths: Array | None) -> Output:
-        return _run(recursion, fastest(), lattice, lengths)
+        return route(lattice, lengths)
 
     @run.def_vmap
     def run_mapped(size: int, mapped: list[Any], *arguments: Any) -> Any:
@@ -65,7 +66,7 @@ def batched(recursion: Recursion) -> Callable[[Lattice, Array | None], Output]:
 
     @function.defjvp
     def differentiate(primals: Any, tangents: Any) -> Any:
-        return jax.jvp(lambda lattice: _run(recursion, PLAIN, lattice, primals[1]), primals[:1], tangents[:1])
+        return jax.jvp(lambda lattice: over_tiles(recursion, PLAIN, lattice, primals[1]), primals[:1], tangents[:1])
 
     return function
 
@@ -96,7 +97,8 @@ def _layout(loops: Loops, lattice: Lattice) -> Layout:
     return Layout(lanes, states, (chunks, -(-blocks // chunks), width))
 
 
-def _run(recursion: Recursion, loops: Loops, lattice: Lattice, lengths: Array | None) -> Output:
+def over_tiles(recursion: Recursion, loops: Loops, lattice: Lattice, lengths: Array | None) -> Output:
+    """Run `recursion` on a batch."""
     batch = len(lattice.scores.emissions)
     layout = _layout(loops, lattice)
     tiles = -(-batch // layout.lanes)
@@ -149,14 +151,10 @@ def _run_tile(recursion: Recursion, loops: Loops, layout: Layout, lattice: Latti
         return shift(x, -first, length) if timed else x
 
     def convert(arrays: Any, function: Callable[..., Array]) -> Any:
-        return arrays and type(arrays)(
-            *(
-                None
-                if x is None
-                else function(x, 2 if name in ("transitions", "arrivals") else 1, type(arrays) is Scores)
-                for name, x in zip(arrays._fields, arrays, strict=True)
-            )
-        )
+        def one(path: Any, x: Array) -> Array:
+            return function(x, 2 if path[0].name in ("transitions", "arrivals") else 1, isinstance(arrays, Scores))
+
+        return jax.tree.map_with_path(one, arrays)
 
     scores = convert(lattice.scores, enter)._replace(
         first=(jnp.arange(span)[:, None] == first).reshape(*layout.time, -1)

@@ -49,7 +49,7 @@ def fit_online(
         independent: Give each stream its own model, stacked. Otherwise they share one.
         update_every: Do the M-step only at every n-th step.
         block: For an HMM with many states: take this many steps at a time, with one M-step after each block.
-            A step then costs O(K^2) rather than O(K^4).
+            A step then costs O(K^2) rather than O(K^4). The default step sizes are (t / block)**-0.6 / block.
         frozen, progress_bar: As for `fit_em`.
         history: Keep the parameters after every step, or after every n-th, in `Fit.history`.
     """

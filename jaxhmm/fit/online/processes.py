@@ -92,13 +92,10 @@ class SemiMarkov(NamedTuple):
 
     @classmethod
     def of(cls, dynamics: Dynamics) -> "SemiMarkov":
-        assert dynamics.log_durations is not None
         staying = (
             jnp.full_like(dynamics.log_initial, -jnp.inf) if dynamics.log_tail is None else dynamics.log_tail[:, 1]
         )
-        return cls(
-            *dynamics.without_empty_visits(), *dynamics.duration_weights(dynamics.log_durations.shape[1] - 1), staying
-        )
+        return cls(*dynamics.without_empty_visits(), *dynamics.duration_weights(dynamics.longest), staying)
 
     def start(self, window: Array | None) -> Array:
         """The belief is the engine's window: the log-weights of the open segments, without their durations."""

@@ -44,6 +44,7 @@ class Schedule(eqx.Module):
     warmup: int
     average: bool | int
     update_every: int
+    block: int = 1  # steps that the default step sizes count as one
 
     def __check_init__(self) -> None:
         for name, least in (("warmup", 0), ("update_every", 1), ("average", 1)):
@@ -82,8 +83,8 @@ class Schedule(eqx.Module):
         """The plan, (T, G), for the steps that lie `ahead`, (T, 1), of the clocks."""
         t = clock.time(ahead, dtype)
         exact = jnp.where(clock.high > 0, WORD, clock.low)[None] + ahead  # t, as long as it is below 2**30
-        sizes = jnp.exp(DEFAULT_EXPONENT * jnp.log(t)) if sizes is None else sizes
-        sizes = jnp.where(exact <= max(self.warmup, 1), 1 / t, sizes)
+        sizes = jnp.exp(DEFAULT_EXPONENT * jnp.log(t / self.block)) / self.block if sizes is None else sizes
+        sizes = jnp.where(exact <= max(self.warmup, self.block), 1 / t, sizes)
         if isinstance(self.average, bool):
             averaging = 2 / (t + 1)
         else:

@@ -101,7 +101,7 @@ def init(
             raise ValueError("block goes with an HMM, and takes the place of update_every")
     if streams is not None:
         checks.count("streams", streams, least=1)
-    schedule = Schedule(step_sizes, warmup, average, block or update_every)
+    schedule = Schedule(step_sizes, warmup, average, block or update_every, block or 1)
     groups, members = (streams or 1, 1) if independent else (1, streams or 1)
     model, num_inputs = parameters.cast(model, model.dtype), model.emissions.num_inputs or num_inputs
     held, free = anchoring.enter(model, free_mask(model, frozen), num_inputs)

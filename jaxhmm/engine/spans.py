@@ -1,0 +1,140 @@
+"""A Markov model in parallel over time, for batches too small to fill the device.
+
+Each sequence is cut into C spans. Every span is run from each state that could come before it, which gives its
+transfer matrix. A short scan over those gives what is known at each border, and from there the spans are sequences
+of their own. That is K + 1 times the work, in about 2 T / C + 2 C sequential steps.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxhmm.engine import logspace
+from jaxhmm.engine.lattice import Lattice, Scores, Weights
+from jaxhmm.engine.loops import FUSED, fastest
+from jaxhmm.engine.tiles import LANES, Output, Route, lanes_for
+
+ACCELERATOR_WIDTH = 2**18  # numbers in a step that keep an accelerator busy
+SHORTEST_SPAN = 64
+CPU_SPAN, CPU_STATES = 2048, 4  # beyond that many states, vectors over states are as fast
+
+
+class Spans(NamedTuple):
+    """The spans of B sequences."""
+
+    whole: Lattice
+    scores: Scores  # (B * C, L, K)
+    lengths: Array  # (B, C)
+    last: Array  # (B, C) which span holds the end of its sequence
+
+    @classmethod
+    def of(cls, lattice: Lattice, lengths: Array | None, count: int) -> "Spans":
+        batch, length, states = lattice.scores.emissions.shape
+        size = -(-length // count)
+        scores = jnp.pad(lattice.scores.emissions, ((0, 0), (0, count * size - length), (0, 0)))
+        left = (jnp.full(batch, length) if lengths is None else lengths)[:, None] - size * jnp.arange(count)[None]
+        own = jnp.clip(left, 0, size).astype(jnp.int32)
+        return cls(lattice, Scores(scores.reshape(-1, size, states)), own, (left > 0) & (left <= size))
+
+    def run(self, route: Route, entering: Array, leaving: Array | float) -> Output:
+        """`route` on each span, with these (B, C, K) weights of its first and last states, but for the outermost."""
+        weights, (batch, count) = self.whole.weights, self.lengths.shape
+        initial = jnp.where(jnp.arange(count)[None, :, None] == 0, weights.initial[:, None], entering)
+        closing = jnp.where(self.last[..., None], weights.closing[:, None], leaving)
+        own = (jnp.broadcast_to(x, (batch, *initial.shape[1:])).reshape(batch * count, -1) for x in (initial, closing))
+        moves = weights.transitions if len(weights.transitions) == 1 else jnp.repeat(weights.transitions, count, 0)
+        output = route(Lattice(Weights(next(own), next(own), moves), self.scores), self.lengths.ravel())
+        return jax.tree.map(lambda x: x.reshape(batch, count, *x.shape[1:]), output)
+
+    def transfers(self, forward: Route) -> tuple[Array, Array]:
+        """The (C, B, K, K) transfer matrices, and the (B,) sum of what was subtracted from them."""
+
+        def row(entering: Array) -> tuple[Array, Array]:
+            scale, found, _ = self.run(forward, entering[:, None], 0.0)
+            return scale, found.closing
+
+        rows = self.whole.weights.transitions.swapaxes(0, 1)
+        scales, ends = lax.map(row, rows) if fastest() is FUSED else jax.vmap(row)(rows)
+        shift = logspace.finite(jnp.where(ends.max(-1) == -jnp.inf, -jnp.inf, scales).max(0))
+        matrices = jnp.transpose(ends + (scales - shift[None])[..., None], (2, 1, 0, 3))
+        identity = logspace.log(jnp.eye(len(rows), dtype=ends.dtype))[None, None]
+        empty = self.lengths == 0
+        return jnp.where(empty.T[..., None, None], identity, matrices), jnp.where(empty, 0, shift).sum(1)
+
+    def join(self, x: Array) -> Array:
+        """(B, C, L, ...) as (B, T, ...)."""
+        return x.reshape(len(x), -1, *x.shape[3:])[:, : self.whole.scores.emissions.shape[1]]
+
+
+def count_for(lattice: Lattice) -> int:
+    """C, which is 1 if the sequences are best left whole."""
+    batch, length, states = lattice.scores.emissions.shape
+    if lattice.weights.durations is not None or lattice.weights.transitions is None:
+        return 1
+    if fastest() is not FUSED:
+        count = min(ACCELERATOR_WIDTH // (batch * states**2), math.isqrt(length), length // SHORTEST_SPAN)
+        return count if count >= 8 else 1
+    if states > CPU_STATES or lanes_for(batch, states, False) > 1 or length < 8 * LANES * SHORTEST_SPAN:
+        return 1
+    return LANES * -(-length // (LANES * CPU_SPAN))
+
+
+def total(forward: Route, spans: Spans) -> Output:
+    matrices, shift = spans.transfers(forward)
+    return shift + _messages(logspace.total, matrices)[0], None, None
+
+
+def expect(forward: Route, route: Route, spans: Spans) -> Output:
+    matrices, shift = spans.transfers(forward)
+    log_prob, before = _messages(logspace.total, matrices)
+    after = _messages(logspace.total, matrices[::-1].swapaxes(2, 3))[1][:, ::-1]
+    moves = before[..., None] + spans.whole.weights.transitions[:, None]
+    _, counts, found = spans.run(route, logspace.total(moves, 2), after)
+
+    inner = (jnp.arange(len(matrices)) > 0)[None, :, None, None]
+    crossings = jnp.where(inner, logspace.shares(moves, 2) * counts.initial[:, :, None], 0)
+    crossings = jnp.where(spans.lengths[..., None, None] > 0, crossings, 0)
+    if found.segment_ends is not None:
+        changes = jnp.where(jnp.eye(moves.shape[-1], dtype=bool)[None, None], 0, crossings).sum(3)
+        border = jnp.where(spans.last[..., None], found.segment_ends[:, :, -1], jnp.roll(changes, -1, 1))
+        found = found._replace(segment_ends=found.segment_ends.at[:, :, -1].set(border))
+    transitions = None if counts.transitions is None else (counts.transitions + crossings).sum(1)
+    weights = Weights(counts.initial[:, 0], jnp.where(spans.last[..., None], counts.closing, 0).sum(1), transitions)
+    return shift + log_prob, weights, jax.tree.map(spans.join, found)
+
+
+def decode(forward: Route, route: Route, spans: Spans) -> Output:
+    matrices, shift = spans.transfers(forward)
+    best, before = _messages(jnp.max, matrices)
+
+    def back(state: Array, inputs: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
+        previous = (inputs[0] + jnp.take_along_axis(inputs[1], state[:, None, None], 2)[..., 0]).argmax(1)
+        return previous, (previous, state)
+
+    last = (before[:, -1, :, None] + matrices[-1]).max(1).argmax(1)
+    _, (previous, states) = lax.scan(back, last, (before.swapaxes(0, 1), matrices), reverse=True)
+    transitions = jnp.broadcast_to(spans.whole.weights.transitions, matrices.shape[1:])
+    entering = jnp.take_along_axis(transitions, previous.T[..., None], 1)
+    path = spans.join(
+        spans.run(route, entering, logspace.log(jax.nn.one_hot(states.T, before.shape[-1], dtype=best.dtype)))[
+            2
+        ].emissions
+    )
+    return shift + best, None, Scores(path, (path > 0) & (path != jnp.pad(path[:, 1:], ((0, 0), (0, 1)))))
+
+
+def _messages(add: Callable[..., Array], matrices: Array) -> tuple[Array, Array]:
+    """The total weight, and the (B, C, K) message that enters each span. Any state will do before the first."""
+
+    def step(message: Array, matrix: Array) -> tuple[Array, tuple[Array, Array]]:
+        after = add(message[..., None] + matrix, 1)
+        shift = logspace.finite(after.max(1))
+        return after - shift[:, None], (shift, message)
+
+    start = jnp.zeros_like(matrices[0, :, 0])
+    last, (shifts, messages) = lax.scan(step, start, matrices)
+    return shifts.sum(0) + add(last, 1) - add(start, 1), messages.swapaxes(0, 1)
