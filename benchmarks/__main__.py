@@ -1,15 +1,15 @@
 """Run benchmarks by name, or all of them: python -m benchmarks [NAME ...]"""
 
 import importlib
-import platform
 import sys
 
-import jax
+from benchmarks.timing import describe_machine
 
-NAMES = ["hsmm", "online"]
+NAMES = ["hmm", "hsmm", "online", "features", "breadth", "scale", "polya", "ion"]
 
-print(f"Python {platform.python_version()}, jax {jax.__version__}, {jax.devices()[0].device_kind}")
-for name in sys.argv[1:] or NAMES:
-    if name not in NAMES:
-        sys.exit(f"there is no benchmark {name!r}; choose from {', '.join(NAMES)}")
-    importlib.import_module(f"benchmarks.{name}").main()
+if __name__ == "__main__":
+    if unknown := set(sys.argv[1:]) - set(NAMES):
+        sys.exit(f"there is no benchmark {unknown.pop()!r}; choose from {', '.join(NAMES)}")
+    print(describe_machine())
+    for name in sys.argv[1:] or NAMES:
+        importlib.import_module(f"benchmarks.{name}").main()

@@ -10,11 +10,10 @@ import jax
 import numpy as np
 
 import jaxhmm as jh
-from benchmarks import textbook, workloads
+from benchmarks import hmm, textbook, workloads
 from benchmarks.timing import Table, measure
 
 SHAPES = [(256, 1000, 8, 50), (32, 2000, 32, 100), (1, 100_000, 4, 50)]
-ITERATIONS = 5
 
 
 def mhsmm(model: jh.HSMM, y: jax.Array, expected: float) -> tuple[dict[str, float], dict[str, float]]:
@@ -35,14 +34,15 @@ def mhsmm(model: jh.HSMM, y: jax.Array, expected: float) -> tuple[dict[str, floa
     return {"mhsmm": expect}, {"mhsmm": decode}
 
 
-def compare(table: Table, shape: tuple[int, int, int, int], apart: float, zeros: bool = False) -> None:
-    jax.clear_caches()
+def compare(
+    table: Table, shape: tuple[int, int, int, int], apart: float, zeros: bool = False, with_r: bool = True
+) -> None:
     model = workloads.hsmm(*shape[2:], apart, zeros)
     y = workloads.observations(model, *shape[:2])
     case, kind = f"{shape}, {apart:g} sd", ", zeros" * zeros
     forward = measure(functools.partial(jax.jit(textbook.log_prob), model, y))
     backward = measure(functools.partial(jax.jit(jax.grad(lambda *x: textbook.log_prob(*x).sum())), model, y))
-    expect, decode = mhsmm(model, y, float(forward.result.sum()))
+    expect, decode = mhsmm(model, y, float(forward.result.sum())) if with_r else ({}, {})
     expect["textbook"] = backward.seconds
 
     for work, call in {
@@ -52,18 +52,14 @@ def compare(table: Table, shape: tuple[int, int, int, int], apart: float, zeros:
         timing = measure(lambda call=call: call(model, y))
         np.testing.assert_allclose(timing.result, forward.result, rtol=1e-3)  # the textbook drifts in float32
         table.add(work + kind, case, timing, {"textbook": forward.seconds})
-    table.add("posterior" + kind, case, measure(lambda: model.posterior(y)), expect)
-    gradient = measure(functools.partial(jax.jit(jax.grad(lambda model, y: model.log_prob(y).sum())), model, y))
-    table.add("jit(grad)" + kind, case, gradient, expect)
-    em = measure(lambda: jh.fit_em(model, y, max_iterations=ITERATIONS, tolerance=None))
-    table.add("EM step" + kind, case, em._replace(seconds=em.seconds / ITERATIONS), expect)
-    table.add("viterbi" + kind, case, measure(lambda: model.viterbi(y)), decode)
+    for work in ("posterior", "jit(grad)", "EM step", "viterbi")[: 2 if zeros else None]:
+        timing = measure(hmm.calls(model, y)[work]).per(hmm.ITERATIONS if work == "EM step" else 1)
+        table.add(work + kind, case, timing, decode if work == "viterbi" else expect)
 
 
 def main() -> None:
     table = Table("HSMM, (B, T, K, D)")
-    for zeros in (False, True):
-        for shape in SHAPES:
-            for apart in (1, 10):
-                compare(table, shape, apart, zeros)
+    for shape in SHAPES:
+        for apart, zeros in [(1, False), (10, False), (1, True), (10, True)]:
+            compare(table, shape, apart, zeros, with_r=not zeros)
     table.summarise()

@@ -14,6 +14,7 @@ import jaxhmm as jh
 Calls = dict[str, Callable[[], Any]]
 
 
+@functools.cache
 def available() -> dict[str, Callable[[jh.HMM, jax.Array], Calls]]:
     found = {}
     for name, make in {"dynamax": dynamax, "hmmlearn": hmmlearn}.items():
@@ -80,4 +81,27 @@ def hmmlearn(model: jh.HMM, y: jax.Array) -> Calls:
         "posterior": lambda: peer.predict_proba(*data),
         "viterbi": lambda: peer.predict(*data),
         "EM step": lambda: hmmlearn_model(model).fit(*data).means_,
+    }
+
+
+def whole_fits(model: jh.HMM, y: jax.Array, iterations: int) -> Calls:
+    """Each library's own EM, from `model`."""
+
+    def with_dynamax() -> Any:
+        from dynamax.hidden_markov_model import DiagonalGaussianHMM
+
+        peer = DiagonalGaussianHMM(model.num_states, 1)
+        start = peer.initialize(
+            initial_probs=model.initial,
+            transition_matrix=model.transitions,
+            emission_means=model.emissions.mean[:, None],
+            emission_scale_diags=jnp.sqrt(model.emissions.variance)[:, None],
+        )
+        return peer.fit_em(*start, y[..., None], num_iters=iterations, verbose=False)
+
+    def with_hmmlearn() -> Any:
+        return hmmlearn_model(model, iterations).fit(np.asarray(y, float).reshape(-1, 1), [y.shape[1]] * len(y)).means_
+
+    return {
+        name: fit for name, fit in {"dynamax": with_dynamax, "hmmlearn": with_hmmlearn}.items() if name in available()
     }
