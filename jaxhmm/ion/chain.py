@@ -12,6 +12,7 @@ from jaxhmm.models import HMM
 
 SLOTS = 8  # models are padded to a multiple of this many states, so that they share one compiled program
 SHORT = 2**19  # samples, beyond which that padding costs more than compiling
+WINDOW, MARGIN = 2**17, 2**12
 ITERATIONS = 4
 EDGE = 0.6  # rise times on either side of a transition, after which a step is within 2% of its end
 PER_LEVEL = ("mean", "deviation", "correlation")
@@ -60,18 +61,40 @@ class Chain(NamedTuple):
     def _model_for(self, episodes: Sequence[np.ndarray]) -> HMM:
         return self.model(SLOTS if sum(map(len, episodes)) <= SHORT else 1)
 
-    def posterior(self, episodes: Sequence[np.ndarray]) -> tuple[float, np.ndarray]:
-        """The log-likelihood, and the (T, L) probabilities of the levels with the episodes end to end."""
-        found = self._model_for(episodes).posterior(list(episodes), inputs=[previous(y) for y in episodes])
-        members = self.members.astype(np.float32)
-        levels = np.concatenate([x.states[:, : len(members)] @ members for x in found])
-        return sum(float(x.log_prob) for x in found), levels
+    def log_prob(self, episodes: Sequence[np.ndarray]) -> float:
+        """The log-likelihood of all the episodes."""
+        return sum(float(x.log_prob) for x in self._infer(self._model_for(episodes), episodes))
+
+    def posterior(self, episodes: Sequence[np.ndarray]) -> np.ndarray:
+        """The (T, L) probabilities of the levels, with the episodes end to end.
+
+        A long episode goes in windows that overlap by far more than the chain remembers, which bounds the memory.
+        """
+        windows, kept = [], []
+        for y in episodes:
+            size, step = (WINDOW, WINDOW - 2 * MARGIN) if len(y) > SHORT else (len(y), len(y))
+            for start in range(0, len(y), step):
+                first = int(np.clip(start - MARGIN, 0, len(y) - size))
+                windows.append(y[first : first + size])
+                kept.append(slice(start - first, start - first + step))
+        found, members = self._infer(self._model_for(episodes), windows), self.members.astype(np.float32)
+        return np.concatenate([x.states[span, : len(members)] @ members for x, span in zip(found, kept, strict=True)])
+
+    @staticmethod
+    def _infer(model: HMM, episodes: Sequence[np.ndarray]) -> Any:
+        episodes = [y.astype(model.initial.dtype) for y in episodes]
+        return model.posterior(episodes, inputs=[previous(y) for y in episodes])
+
+    def expected(self, episodes: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+        """The (T,) expected current and most probable level, with the episodes end to end."""
+        posterior = self.posterior(episodes)
+        return posterior @ self.mean.astype(posterior.dtype), posterior.argmax(1)
 
     def decode(self, episodes: Sequence[np.ndarray]) -> list[np.ndarray]:
         """The most probable level of each sample."""
         if len(self.mean) == 1:
             return [np.zeros(len(y), int) for y in episodes]
-        return np.split(self.posterior(episodes)[1].argmax(1), np.cumsum([len(y) for y in episodes[:-1]], dtype=int))
+        return np.split(self.posterior(episodes).argmax(1), np.cumsum([len(y) for y in episodes[:-1]], dtype=int))
 
     def refit(self, episodes: Sequence[np.ndarray], paths: Sequence[np.ndarray], rise: float) -> "Chain":
         """The chain after a few iterations of EM, with its levels in rising order.
@@ -123,11 +146,11 @@ class Chain(NamedTuple):
 
     def simplest(self, episodes: Sequence[np.ndarray]) -> "Chain":
         """The chain without the second state of any level where BIC does not support it."""
-        chain, log_prob = self, self.posterior(episodes)[0]
+        chain, log_prob = self, self.log_prob(episodes)
         price = len(self.mean) * np.log(sum(map(len, episodes)))
         for k in np.flatnonzero(self.members.sum(0) > 1):
             simpler = chain.merged([k])
-            if (found := simpler.posterior(episodes)[0]) > log_prob - price:
+            if (found := simpler.log_prob(episodes)) > log_prob - price:
                 chain, log_prob = simpler, found
         return chain
 

@@ -7,7 +7,8 @@ import numpy as np
 from jaxhmm.ion import baseline, search, starts
 from jaxhmm.ion.chain import Chain
 
-PIECE, PIECES = 2**13, 16  # the excerpt of a long recording on which levels are sought
+PIECE = 2**13
+SOUGHT, REFINED = 16, 128  # the pieces of a long recording on which levels are sought, and then refined
 ROUNDS = 3
 SETTLED, UPSET = 0.03, 0.4  # changes of the baseline, in deviations of the noise
 
@@ -36,7 +37,7 @@ def decompose(
     rise = starts.rise_time(tame - hum)
     survey = starts.survey(y - hum, sample_rate, rise, drifting)
     drift = survey.drift
-    spans = _excerpt(y - hum - drift, cuts)
+    spans = _excerpt(y - hum - drift, cuts, SOUGHT)
 
     def excerpt() -> list[np.ndarray]:
         return [y[span] - hum[span] - drift[span] for span in spans]
@@ -44,8 +45,7 @@ def decompose(
     chain, searched = search.search(excerpt(), survey, rise, levels), hum + drift
     for turn in range(ROUNDS if drifting or humming else 0):
         before, noise = hum + drift, np.median(chain.deviation)
-        posterior = chain.posterior(np.split(y - before, cuts))[1]
-        ideal, path = posterior @ chain.mean, posterior.argmax(1)
+        ideal, path = chain.expected(np.split(y - before, cuts))
         reach = 4 * chain.deviation.max()
         residual = before + np.clip(y - before - ideal, -reach, reach)
         mains, hum = fit_hum(residual - drift)
@@ -60,20 +60,20 @@ def decompose(
         if np.std(hum + drift - before) < SETTLED * noise:
             break
     chain = chain.simplest(excerpt())
-    if len(y) > PIECE * PIECES:
-        episodes = np.split(y - hum - drift, cuts)
-        chain = chain.refit(episodes, chain.decode(episodes), rise)
+    if len(y) > 4 * PIECE * SOUGHT:
+        spans = _excerpt(y - hum - drift, cuts, REFINED)
+        chain = chain.refit(excerpt(), chain.decode(excerpt()), rise)
     return Decomposition(chain, drift, hum, mains)
 
 
-def _excerpt(y: np.ndarray, cuts: np.ndarray) -> list[slice]:
+def _excerpt(y: np.ndarray, cuts: np.ndarray, pieces: int) -> list[slice]:
     """All of a short recording. Of a long one, evenly spread pieces and those that reach farthest up and down."""
     episodes = list(zip([0, *cuts], [*cuts, len(y)], strict=True))
-    if len(y) <= PIECE * PIECES:
+    if len(y) <= PIECE * pieces:
         return [slice(*episode) for episode in episodes]
     spans = [slice(i, min(i + PIECE, stop)) for start, stop in episodes for i in range(start, stop, PIECE)]
     spans = [span for span in spans if not np.isnan(y[span]).all()]
-    wanted = min(PIECES * PIECE * len(spans) // len(y), len(spans)) // PIECES * PIECES or len(spans)
+    wanted = min(pieces * PIECE * len(spans) // len(y), len(spans))
     low, high = np.array([np.nanquantile(y[span], [0.002, 0.998]) for span in spans]).T
     spread = np.linspace(0, len(spans) - 1, max(wanted - 4, 1)).astype(int)
     chosen = dict.fromkeys([*low.argsort()[:2], *high.argsort()[-2:], *spread, *range(len(spans))])

@@ -31,8 +31,8 @@ def search(episodes: Sequence[np.ndarray], survey: starts.Survey, rise: float, l
     # Too few levels may explain less than one does, so go at least as far as the histogram suggests.
     plausible = [m for m in mixtures if len(m.means) <= SLOTS or _is_bell(m.weights)]
     last = len(min(plausible, key=lambda m: m.bic).means)
-    # The histogram's choice goes early, since no fit with fewer levels than it has peaks can then win.
-    first = dict.fromkeys(np.clip([1, last], levels.start, levels.stop - 1).tolist())
+    # The histogram's choice goes first, since no fit with fewer levels than it has peaks can then win.
+    first = dict.fromkeys(np.clip([last], levels.start, levels.stop - 1).tolist())
     lowest, best = (0, np.inf), None
     for count in first | dict.fromkeys(levels):
         if best is not None and (count < -lowest[0] or count > max(min(last, SLOTS), len(best.mean) + PATIENCE)):
@@ -42,7 +42,7 @@ def search(episodes: Sequence[np.ndarray], survey: starts.Survey, rise: float, l
             continue
         chain, path = fitted
         peaks = _peaks(y, chain)
-        if best is not None and peaks == 1 and len(chain.mean) > 1 and np.corrcoef(path[1:], path[:-1])[0, 1] < MEMORY:
+        if levels.start == peaks == 1 < len(chain.mean) and np.corrcoef(path[1:], path[:-1])[0, 1] < MEMORY:
             continue  # these levels only trace the shape of the noise
         rank = -peaks, description_length(y[::stride], path[::stride], chain.mean)
         if rank < lowest:

@@ -21,7 +21,7 @@ from jaxhmm.ion.tracker import Baseline, Tracker
 
 FILES = PARAMETERS, LEVELS, CHECKPOINT = "parameters.csv", "levels.npy", "checkpoint.jaxhmm"
 BLOCK_SECONDS, SMALLEST_BLOCK = 0.2, 4096
-LONGEST_LEAD_IN = 2**20  # samples, by default
+LONGEST_LEAD_IN = 2**19  # samples, by default
 CHECKPOINT_SECONDS = 1.0
 FINGERPRINTED = 256  # samples
 NPY_HEADER = 128  # bytes, whatever the length
@@ -45,7 +45,7 @@ def track(
         sample_rate: In Hz.
         levels: How many there are. By default the lead-in decides.
         memory: The time constant, in seconds, with which old data are forgotten.
-        lead_in: The seconds from which `idealize` finds the starting values: 5, but at most 2**20 samples. Until a
+        lead_in: The seconds from which `idealize` finds the starting values: 5, but at most 2**19 samples. Until a
             stretch of that length shows more than one level, samples get the level -1.
         resume: Go on from the folder's checkpoint, with its settings. Samples that it has seen are passed over.
         live: On resuming, accept a stream that goes on with new samples instead of starting again.

@@ -3,6 +3,7 @@ import pytest
 from scipy import ndimage, signal
 
 from jaxhmm import ion
+from jaxhmm.ion import chain
 from tests.ion.conftest import LENGTH, RATE, accuracy, simulate
 
 
@@ -100,6 +101,15 @@ def test_episodes_are_separate_and_keep_their_shape():
     assert np.bincount(result.events.episode, result.events.length).tolist() == [LENGTH // 2, LENGTH // 2 - 7]
     assert (~result.events.complete).sum() == 4
     assert ion.idealize(rows, RATE, 2).path.shape == rows.shape
+
+
+def test_windows_of_a_long_episode_join_up(monkeypatch):
+    y, moves = simulate(noise=0.8).current, np.array([[0.98, 0.02], [0.04, 0.96]])
+    model = chain.Chain(np.arange(2.0), np.full(2, 0.8), np.zeros(2), 0.01, 1.0, np.arange(2), moves)
+    whole = model.posterior([y])
+    for name, value in {"SHORT": 10_000, "WINDOW": 3000, "MARGIN": 300}.items():
+        monkeypatch.setattr(chain, name, value)
+    np.testing.assert_allclose(model.posterior([y]), whole, atol=1e-5)
 
 
 def test_dead_time_and_choice_of_the_closed_level(untidy):
