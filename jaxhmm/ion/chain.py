@@ -45,6 +45,12 @@ class Chain(NamedTuple):
         """The samples on either side of a transition that the filter keeps off their level."""
         return round(EDGE * self.rise) if self.rise > starts.FILTERED else 0
 
+    @property
+    def memory(self) -> np.ndarray:
+        """(L,) the samples that hold as much as one independent sample of the noise."""
+        memory = (1 + self.correlation) / (1 - self.correlation)
+        return np.minimum(memory, self.rise) if self.rise > starts.FILTERED else memory
+
     def mirrored(self) -> "Chain":
         """The chain of the negated current."""
         return self._replace(mean=-self.mean).take(np.arange(len(self.mean))[::-1])
@@ -70,15 +76,19 @@ class Chain(NamedTuple):
 
         A long episode goes in windows that overlap by far more than the chain remembers, which bounds the memory.
         """
-        windows, kept = [], []
+        members, step = self.members.astype(np.float32), WINDOW - 2 * MARGIN
+        model = self._model_for(episodes)
+        whole = iter(self._infer(model, [y for y in episodes if len(y) <= SHORT]))
+        parts = []
         for y in episodes:
-            size, step = (WINDOW, WINDOW - 2 * MARGIN) if len(y) > SHORT else (len(y), len(y))
+            if len(y) <= SHORT:
+                parts.append(next(whole).states[:, : len(members)] @ members)
+                continue
             for start in range(0, len(y), step):
-                first = int(np.clip(start - MARGIN, 0, len(y) - size))
-                windows.append(y[first : first + size])
-                kept.append(slice(start - first, start - first + step))
-        found, members = self._infer(self._model_for(episodes), windows), self.members.astype(np.float32)
-        return np.concatenate([x.states[span, : len(members)] @ members for x, span in zip(found, kept, strict=True)])
+                first = int(np.clip(start - MARGIN, 0, len(y) - WINDOW))
+                states = self._infer(model, [y[first : first + WINDOW]])[0].states
+                parts.append(states[start - first : start - first + step, : len(members)] @ members)
+        return np.concatenate(parts)
 
     @staticmethod
     def _infer(model: HMM, episodes: Sequence[np.ndarray]) -> Any:

@@ -23,19 +23,18 @@ class Gating(NamedTuple):
     chain: Chain
 
     @property
+    def dwell(self) -> float:
+        """The mean length of a visit, in samples."""
+        return sum(map(len, self.paths)) / (1 + sum(np.count_nonzero(np.diff(path)) for path in self.paths))
+
+    @property
     def limit(self) -> float:
         """The samples that a visit must last to be found half the time, against the filter and the noise."""
         chain = self.chain
-        occupancy = chain.occupancy
         gaps = np.diff(chain.mean) / np.maximum(chain.deviation[1:], chain.deviation[:-1])
-        correlation = float(chain.correlation @ occupancy)
         # A visit is found when its evidence, gap**2 / 2 for each independent sample, pays for two transitions.
-        changes = sum(np.count_nonzero(np.diff(path)) for path in self.paths)
-        price = 2 * np.log(sum(map(len, self.paths)) / (changes + 1) + 1)
-        needed = 2 * price / gaps.min(initial=np.inf) ** 2
-        memory = (1 + correlation) / (1 - correlation)  # samples for each independent one
-        memory = min(memory, chain.rise) if chain.rise > starts.FILTERED else memory
-        noise = needed + max(needed - 1, 0) * (memory - 1)
+        needed = 4 * np.log(self.dwell + 1) / max(gaps.min(initial=np.inf), 0.1) ** 2
+        noise = needed + max(needed - 1, 0) * (chain.memory @ chain.occupancy - 1)
         return float(np.hypot(HALF_AMPLITUDE * chain.rise, noise))
 
     def with_gaps(self, paths: list[np.ndarray]) -> list[np.ndarray]:

@@ -134,6 +134,8 @@ def idealize(
     if dead > max(np.diff([0, *cuts, len(y)])):
         raise ValueError(f"dead_time is in seconds, and {dead_time:g} s is longer than the recording")
 
+    if counts.start > 1 and np.nanmin(y) == np.nanmax(y):
+        raise ValueError("the current is constant, so it cannot have more than one level")
     artefacts = starts.artefacts(y)
     standard, centre, scale, sign = _standardised(np.where(artefacts, np.nan, y))
     found = decompose(sign * standard, cuts, sample_rate, counts, drift, hum)
@@ -159,7 +161,7 @@ def idealize(
     elif dwells != "markov" and count > 1:
         model, paths = semimarkov.refine(gating, dwells)
     paths = [events.without_transits(path, chain.edge) for path in paths]
-    dead = max(dead, round(gating.limit * FLICKER))
+    dead = max(dead, round(FLICKER * min(gating.limit, gating.dwell)))
     paths = [events.resolve(path, dead) for path in paths]
     return Idealization(
         path=shaped(np.concatenate(paths)),

@@ -35,7 +35,7 @@ def decompose(
     tame = np.clip(y, *np.nanquantile(y, [1e-4, 1 - 1e-4], method="nearest"))
     mains, hum = fit_hum(tame)
     rise = starts.rise_time(tame - hum)
-    survey = starts.survey(y - hum, sample_rate, rise, drifting)
+    survey = starts.survey(y - hum, cuts, sample_rate, rise, drifting)
     drift = survey.drift
     spans = _excerpt(y - hum - drift, cuts, SOUGHT)
 
@@ -53,7 +53,7 @@ def decompose(
             drift = np.concatenate([baseline.drift(x, sample_rate) for x in np.split(residual - hum, cuts)])
             chain, drift = chain._replace(mean=chain.mean + drift.mean()), drift - drift.mean()
         if turn < ROUNDS - 1 and np.std(hum + drift - searched) > UPSET * noise:
-            survey, searched = starts.survey(y - hum - drift, sample_rate, rise, False), hum + drift
+            survey, searched = starts.survey(y - hum - drift, cuts, sample_rate, rise, False), hum + drift
             chain = search.search(excerpt(), survey, rise, levels)
             continue
         chain = chain.refit(excerpt(), [path[span] for span in spans], rise)

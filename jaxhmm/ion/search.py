@@ -129,8 +129,7 @@ def _real_levels(chain: Chain, path: np.ndarray, least: int) -> list[int]:
     count = len(chain.mean)
     samples = np.bincount(path, minlength=count)
     dwell = samples / np.maximum(np.bincount(path[np.flatnonzero(np.diff(path, prepend=-1))], minlength=count), 1)
-    correlation = np.maximum(chain.correlation, 0)
-    independent = 1 + (dwell - 1) * (1 - correlation) / (1 + correlation)
+    independent = 1 + (dwell - 1) / np.maximum(chain.memory, 1)
     kept = list(range(count))
     for k in np.argsort(samples / chain.deviation).tolist():  # the lowest peaks of the histogram first
         others = [j for j in kept if j != k]
@@ -139,7 +138,9 @@ def _real_levels(chain: Chain, path: np.ndarray, least: int) -> list[int]:
         gaps = (chain.mean[others] - chain.mean[k]) / np.maximum(chain.deviation[others], chain.deviation[k])
         smeared = chain.deviation[k] > 2 * chain.deviation[others].max() and abs(gaps).min() < 2
         passed = kept[0] < k < kept[-1] and (smeared or (chain.rise > starts.FILTERED and dwell[k] < chain.rise + 0.5))
-        if samples[k] < MIN_SAMPLES or passed or (gaps**2).min() * independent[k] < DISTINCT:
+        # Slow noise on a level can pass for sublevels, whose visits then barely pay for their transitions.
+        needed = DISTINCT * (max(np.log(dwell[k] + 1) / 2, 1) if len(others) > 1 else 1)
+        if samples[k] < MIN_SAMPLES or passed or (gaps**2).min() * independent[k] < needed:
             kept = others
     return kept
 

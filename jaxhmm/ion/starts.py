@@ -68,7 +68,7 @@ def noise(y: np.ndarray, lag: int = 1) -> float:
     return float(np.quantile(differences, 0.3)) / (np.sqrt(2) * special.ndtri(0.65)) if len(differences) else 0.0
 
 
-def survey(y: np.ndarray, sample_rate: float, rise: float, drifting: bool) -> Survey:
+def survey(y: np.ndarray, cuts: np.ndarray, sample_rate: float, rise: float, drifting: bool) -> Survey:
     """The finest scale at which the histogram is clearly not Gaussian; or failing that, the least Gaussian."""
     best, found = -np.inf, None
     for scale in SCALES:
@@ -77,7 +77,7 @@ def survey(y: np.ndarray, sample_rate: float, rise: float, drifting: bool) -> Su
             break
         deviation = max(noise(means, int(np.ceil(2 * rise / scale)) if rise > FILTERED else 1), QUIETEST)
         size = max(int(WINDOW * sample_rate), 256, 16 * scale) // scale
-        drift = _drift(means, size, deviation) if drifting else np.zeros(len(means))
+        drift = _baseline(np.split(means, cuts // scale), size, deviation) if drifting else np.zeros(len(means))
         centres, counts = _histogram(means - drift, deviation)
         if (score := _negentropy(counts)) > best:
             best, found = score, Survey(_spread(drift, scale, len(y)), centres, counts, scale)
@@ -116,6 +116,33 @@ def _fit_mixtures(centres: np.ndarray, counts: np.ndarray, means: np.ndarray, de
     bics = means.shape[1] * np.log(counts.sum()) - np.log(density) @ counts
     order = bics.argmin(), means[bics.argmin()].argsort()
     return Mixture(means[order], weights[order], bics.min())
+
+
+def _baseline(episodes: list[np.ndarray], size: int, deviation: float) -> np.ndarray:
+    """Each episode's drift, and its offset: near the last one's if its levels then fit, and otherwise wherever they do."""
+    drifts = [_drift(y, size, deviation) if np.isfinite(y).sum() > 2 * size else np.zeros(len(y)) for y in episodes]
+    if len(episodes) == 1:
+        return drifts[0]
+    flat = [(y - drift)[np.isfinite(y)] for y, drift in zip(episodes, drifts, strict=True)]
+    low, high = np.quantile(np.concatenate(flat), [1e-4, 1 - 1e-4], method="nearest")
+    step = max(deviation / BINS_PER_DEVIATION, (high - low) / MAX_BINS)
+    span = int((high - low) / step) + 1
+    counts = [np.bincount(((y[(y >= low) & (y <= high)] - low) / step).astype(int), minlength=span) for y in flat]
+    # The episode with the most varied histogram is the likeliest to show every level.
+    template = np.pad(max(counts, key=lambda x: special.entr(x / max(x.sum(), 1)).sum()), span).astype(float)
+    place, near = span, np.arange(-BINS_PER_DEVIATION, BINS_PER_DEVIATION + 1)
+    for drift, found in zip(drifts, counts, strict=True):
+        if found.any():
+            density = ndimage.gaussian_filter1d(template, BINS_PER_DEVIATION / 3)
+            fits, tolerated = (
+                np.correlate(np.log(np.minimum(density / density.max(), cap) / cap + 0.02), found / found.sum())
+                for cap in (1, 0.05)
+            )
+            close = np.clip(place + near, 0, 2 * span)
+            place = close[fits[close].argmax()] if tolerated[place] > tolerated.max() - CLEAR else fits.argmax()
+            template[place : place + span] += found
+        drift += (span - place) * step
+    return np.concatenate(drifts) - np.concatenate(drifts).mean()
 
 
 def _drift(y: np.ndarray, size: int, deviation: float) -> np.ndarray:

@@ -92,9 +92,9 @@ def test_artefacts_and_gaps_are_not_levels_or_events():
     ]
 
 
-def test_episodes_are_separate_and_keep_their_shape():
+def test_episodes_have_their_own_baselines_and_keep_their_shape():
     made = simulate()
-    rows = made.current.reshape(2, -1)
+    rows = made.current.reshape(2, -1) + np.array([[0], [2.4]])
     result = ion.idealize([rows[0], rows[1, :-7]], RATE, 2)
     assert [len(path) for path in result.path] == [LENGTH // 2, LENGTH // 2 - 7]
     assert accuracy(np.concatenate(result.path), made.open_channels[:-7]) > 0.99
