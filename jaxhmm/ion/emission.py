@@ -15,9 +15,10 @@ from jaxhmm.constraints import POSITIVE, PROBABILITY
 from jaxhmm.emissions import Emission
 from jaxhmm.parameters import parameter
 
-REACH = 3.5  # deviations beyond which the previous sample is taken to belong to another level
+REACH = 3.0  # deviations at which the previous sample is as likely as not to belong to another level
 GLITCH = 1e-6  # the share of samples that may lie anywhere
-POOLED = 5.0  # independent samples' worth of the other levels' noise that steadies a rare level's
+# Independent samples' worth of all the levels' noise that steadies a rare level's variance, and its correlation.
+POOLED, POOLED_PAIRS = 5.0, 200.0
 MAX_CORRELATION = 0.995
 MIN_TRANSIT, MAX_TRANSIT = 1e-5, 0.5
 
@@ -61,24 +62,25 @@ class Levels(Emission):
         return self.mean[0]
 
     def log_prob(self, y: Array, inputs: Array | None = None) -> Array:
-        settled, moving, glitch = self._densities(y, inputs)
-        return jnp.log(settled + moving + glitch) - jnp.log(self.width)
+        return jnp.log(sum(self._densities(y, inputs))) - jnp.log(self.width)
 
     def sample(self, key: Array, states: Array, inputs: Array | None = None) -> Array:
-        normal_key, transit_key = jax.random.split(key)
+        normal_key, gate_key, transit_key = jax.random.split(key, 3)
         lagged, gate = (jnp.take_along_axis(x, states[:, None], 1)[:, 0] for x in self._lagged(len(states), inputs))
-        pull, normal = gate * self.correlation[states], jax.random.normal(normal_key, states.shape, self.mean.dtype)
+        pull = jax.random.bernoulli(gate_key, gate) * self.correlation[states]
+        normal = jax.random.normal(normal_key, states.shape, self.mean.dtype)
         settled = self.deviation[states] * (pull * lagged + jnp.sqrt(1 - pull**2) * normal)
         moving = jax.random.bernoulli(transit_key, self.transit, states.shape)
         return self.mean[states] + jnp.where(moving, self.width * normal, settled)
 
     def statistics(self, y: Array, weights: Array, inputs: Array | None = None) -> tuple[Array, ...]:
-        settled, moving, glitch = self._densities(y, inputs)
-        weights = weights / (settled + moving + glitch)
-        held, z = weights * settled * (1 if inputs is None else inputs[:, 2:]), self._standardise(y)
-        lagged, gate = self._lagged(len(y), inputs)
-        terms = held, held * z, held * z**2, held * gate * z * lagged, held * gate * (z**2 + lagged**2) / 2
-        return tuple(x.sum(0) for x in (*terms, weights * moving))
+        staying, arriving, moving, glitch = self._densities(y, inputs)
+        weights = weights / (staying + arriving + moving + glitch)
+        usable = weights if inputs is None else weights * inputs[:, 2:]
+        held, paired = usable * (staying + arriving), usable * staying
+        z, lagged = self._standardise(y), self._lagged(len(y), inputs)[0]
+        terms = held, held * z, held * z**2, paired * z * lagged, paired * (z**2 + lagged**2) / 2, weights * moving
+        return tuple(x.sum(0) for x in terms)
 
     def m_step(self, weight: Array, statistics: Any, free: Self) -> Self:
         """Moments of the settled samples: the maximum for white noise, and consistent for correlated noise."""
@@ -87,9 +89,9 @@ class Levels(Emission):
         step = first / (count + 1e-6)
         squares = jnp.maximum(second - step * first, 0) * (self.deviation / self.width) ** 2
         overall = jnp.clip(product.sum() / (power.sum() + 1e-6), -MAX_CORRELATION, MAX_CORRELATION)
-        prior = POOLED * (1 + abs(overall)) / (1 - abs(overall))
+        prior, pairs = (n * (1 + abs(overall)) / (1 - abs(overall)) for n in (POOLED, POOLED_PAIRS))
         variance = (squares + prior * squares.sum() / (count.sum() + 1e-6)) / (count + prior)
-        correlation = (product + prior * overall) / (power + prior)
+        correlation = (product + pairs * overall) / (power + pairs)
         return self.replace(
             mean=self.mean + step * self.deviation,
             deviation=self.width * jnp.sqrt(jnp.maximum(variance, 1e-6)),
@@ -106,22 +108,26 @@ class Levels(Emission):
         return jnp.clip((y[:, None] - self.mean[None]) / self.deviation[None], -1e3, 1e3)
 
     def _lagged(self, length: int, inputs: Array | None) -> tuple[Array, Array]:
-        """The previous sample's residual under each level, and how far it can be believed to belong there."""
+        """The previous sample's residual under each level, and the chance that it belongs there."""
         inputs = jnp.zeros((length, 3), self.mean.dtype) if inputs is None else inputs
         lagged = self._standardise(inputs[:, 0])
-        return lagged, inputs[:, 1:2] / (1 + jnp.minimum((lagged / REACH) ** 2, 10) ** 8)
+        return lagged, inputs[:, 1:2] / (1 + jnp.minimum((lagged / REACH) ** 2, 100) ** 4)
 
-    def _densities(self, y: Array, inputs: Array | None) -> tuple[Array, Array, Array]:
-        """The parts of the mixture, in units of `width`. The last has Cauchy tails, so the sum never underflows."""
-        lagged, gate = self._lagged(len(y), inputs)
-        pull = gate * self.correlation[None]
+    def _densities(self, y: Array, inputs: Array | None) -> tuple[Array, Array, Array, Array]:
+        """The parts of the mixture, in units of `width`: staying, just arrived, in transit, and a glitch.
+
+        The last has Cauchy tails, so the sum never underflows.
+        """
+        (lagged, gate), z, pull = self._lagged(len(y), inputs), self._standardise(y), self.correlation[None]
         precision = jax.lax.rsqrt(1 - pull**2)
-        innovation = (self._standardise(y) - pull * lagged) * precision
-        settled = _normal(innovation) * precision * (self.width / self.deviation)[None]
-        moving = _normal((y[:, None] - self.mean[None]) / self.width)
+        settled = (1 - GLITCH) * (1 - self.transit) * (self.width / self.deviation)[None]
         far = jnp.clip((y[:, None] - self.mean[0]) / (10 * self.width), -1e6, 1e6)
-        rest = 1 - GLITCH
-        return rest * (1 - self.transit) * settled, rest * self.transit * moving, GLITCH / (10 * math.pi * (1 + far**2))
+        return (
+            settled * gate * _normal((z - pull * lagged) * precision) * precision,
+            settled * (1 - gate) * _normal(z),
+            (1 - GLITCH) * self.transit * _normal((y[:, None] - self.mean[None]) / self.width),
+            GLITCH / (10 * math.pi * (1 + far**2)),
+        )
 
 
 def previous(y: np.ndarray, settled: Any = True) -> np.ndarray:

@@ -62,7 +62,7 @@ def decompose(
     chain = chain.simplest(excerpt())
     if len(y) > 4 * PIECE * SOUGHT:
         spans = _excerpt(y - hum - drift, cuts, REFINED)
-        chain = chain.refit(excerpt(), chain.decode(excerpt()), rise)
+    chain = chain.refit(excerpt(), chain.decode(excerpt()), rise)
     return Decomposition(chain, drift, hum, mains)
 
 

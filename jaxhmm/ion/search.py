@@ -19,6 +19,7 @@ PATIENCE = 2  # further levels that are tried without gain
 ROUNDS = 2
 MIN_SAMPLES = 5
 DISTINCT = 7.0  # the squared signal-to-noise ratio that a typical visit needs against every other level
+SUBLEVEL = 5.0  # the same for a third level, in units of log(dwell); a visit is found half the time at 4
 MEMORY = 0.1  # the least lag-1 autocorrelation of levels that show no valley between them
 LAGS = 4
 MEMORIES = (12, 48, 192)  # samples, of running means that predict slow noise
@@ -60,8 +61,10 @@ def _settle(
         chain = chain.refit(episodes, paths, rise)
         paths = chain.decode(episodes)
         kept = _real_levels(chain, np.concatenate(paths), least)
-        if best and len(kept) == len(best.mean) and (abs(chain.mean[kept] - best.mean) < best.deviation / 2).all():
-            return None
+        if best and len(kept) == len(best.mean):
+            near = np.minimum(best.deviation / 2, np.diff(best.mean).min(initial=np.inf) / 4)
+            if (abs(chain.mean[kept] - best.mean) < near).all():
+                return None
         if len(kept) == len(chain.mean) and (turn >= ROUNDS or len(kept) == 1):
             break
         if len(kept) < len(chain.mean) and turn >= ROUNDS:
@@ -139,7 +142,7 @@ def _real_levels(chain: Chain, path: np.ndarray, least: int) -> list[int]:
         smeared = chain.deviation[k] > 2 * chain.deviation[others].max() and abs(gaps).min() < 2
         passed = kept[0] < k < kept[-1] and (smeared or (chain.rise > starts.FILTERED and dwell[k] < chain.rise + 0.5))
         # Slow noise on a level can pass for sublevels, whose visits then barely pay for their transitions.
-        needed = DISTINCT * (max(np.log(dwell[k] + 1) / 2, 1) if len(others) > 1 else 1)
+        needed = max(DISTINCT, SUBLEVEL * np.log(dwell[k] + 1) if len(others) > 1 else 0)
         if samples[k] < MIN_SAMPLES or passed or (gaps**2).min() * independent[k] < needed:
             kept = others
     return kept
