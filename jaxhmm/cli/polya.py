@@ -109,7 +109,6 @@ def fit(
           --signals PAS=AATAAA,YA=2,DSE=TGTGTT --gaps 5-35,40 --order 2
     """
     from jaxhmm import files, polya
-    from jaxhmm.polya.evaluation import as_table
 
     _keep_apart([*fasta, sites], [output])
     shape = {name: settings.pop(name) for name in ("signals", "gaps", "anchor", "order")}
@@ -118,7 +117,7 @@ def fit(
         draft.touch()  # so that a place that cannot be written is refused before the work
         model = polya.fit(_examples(fasta, sites, at, controls), topology, **settings)
         polya.save(model, draft)
-    click.echo(f"Held out, at a threshold of {model.threshold:g}:\n{as_table(model.provenance['held_out'])}")
+    click.echo(f"Held out, at a threshold of {model.threshold:g}:\n{polya.as_table(model.provenance['held_out'])}")
 
 
 @polya.command()
@@ -136,9 +135,44 @@ def evaluate(
       jaxhmm polya evaluate windows.fa --at 150 --model rice.jaxhmm
     """
     from jaxhmm import polya
-    from jaxhmm.polya.evaluation import as_table
 
-    click.echo(as_table(polya.evaluate(polya.load(model), _examples(fasta, sites, at, controls), threshold)))
+    click.echo(polya.as_table(polya.evaluate(polya.load(model), _examples(fasta, sites, at, controls), threshold)))
+
+
+@polya.command()
+@click.argument("sequences", type=INPUT, required=False)
+@model_option
+@click.option("-o", "--output", required=True, metavar="IMAGE", help="A .png, .pdf or .svg file.")
+@click.option("--record", metavar="NAME", help="[default: the first]")
+@click.option("--start", default=0, show_default=True, help="0-based, as in BED.")
+@click.option("--end", "stop", type=int, help="[default: the record's]")
+@click.option("--strand", type=click.Choice(["plus", "minus"]), default="plus", show_default=True)
+@threshold_option
+def plot(sequences: str | None, model: str, output: str, record: str | None, strand: str, **settings: Any) -> None:
+    """Draw the scores and elements along a record; or, with no SEQUENCES, a model's logos and gap laws.
+
+    \b
+    Examples:
+      jaxhmm polya plot --model maize -o maize.png
+      jaxhmm polya plot genome.fa --record Chr1 --start 47300 --end 47800 --strand minus -o site.pdf
+    """
+    from jaxhmm import files, polya
+    from jaxhmm.polya.scanning import STRANDS
+
+    _keep_apart([sequences, model], [output])
+    if not os.path.splitext(output)[1]:
+        raise ValueError(f"cannot write {output}: it needs a suffix, such as .png, to choose the format")
+    site_model = polya.load(model)
+    if sequences is None:
+        figure = polya.plot.learned(site_model)
+    else:
+        with contextlib.closing(polya.read_records(sequences)) as records:
+            found = next((x for x in records if record in (None, x.name)), None)
+        if found is None:
+            raise ValueError(f"{sequences} has no record" + (f" named {record!r}" if record else "s"))
+        figure = polya.plot.track(site_model, found.sequence, strand=STRANDS[strand], **settings)
+    with files.atomic(output) as draft:
+        figure.savefig(draft, dpi=150)
 
 
 def _examples(fasta: tuple[str, ...], sites: str | None, at: int | None, controls: str | None) -> list[Any]:

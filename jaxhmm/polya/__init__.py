@@ -1,6 +1,9 @@
 """Poly(A) sites in DNA, by the generalized HMM of PASS (Ji et al. 2007, BMC Bioinformatics 8:43)."""
 
-from jaxhmm.polya.evaluation import evaluate
+import importlib
+from types import ModuleType
+
+from jaxhmm.polya.evaluation import as_table, evaluate
 from jaxhmm.polya.examples import Examples, from_fasta, from_genome
 from jaxhmm.polya.fitting import fit
 from jaxhmm.polya.model import Element, SiteModel
@@ -16,6 +19,7 @@ __all__ = [
     "Site",
     "SiteModel",
     "Topology",
+    "as_table",
     "evaluate",
     "fit",
     "from_fasta",
@@ -26,3 +30,9 @@ __all__ = [
     "save",
     "scan",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "plot":  # imported on first use, since it loads matplotlib
+        return importlib.import_module("jaxhmm.polya.plot")
+    raise AttributeError(f"module 'jaxhmm.polya' has no attribute {name!r}")

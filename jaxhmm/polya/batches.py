@@ -13,6 +13,8 @@ SITES, CONTROLS = 48, 16  # windows in a batch
 CANDIDATES = 192  # positions scored in a window
 NEAR = 10  # a position this near a site counts as finding it
 JITTER = 50  # a borrowed flank is moved by up to this, so that learning it by heart does not locate the site
+NOISE = 0.025  # the share of bases drawn anew
+SHORTENED, MOST_KEPT = 0.3, 250  # the share of windows that are cut short, and the most that a cut side keeps
 
 
 class Batch(NamedTuple):
@@ -33,11 +35,13 @@ class Sampler:
     """Draws batches, in which short windows are completed with flanks borrowed from other windows of their kind.
 
     Without them, sites that all lie 20 bases from the end of a record would teach a model to find that end.
+    With `augment`, which a network needs, bases are mutated so that it cannot learn windows by heart, and windows are
+    cut at random so that it meets the ends of records.
     """
 
-    def __init__(self, sets: Sequence[Examples], context: tuple[int, int], noise: float, rng: np.random.Generator):
+    def __init__(self, sets: Sequence[Examples], context: tuple[int, int], augment: bool, rng: np.random.Generator):
         kinds = list(dict.fromkeys([SITE, *(x.kind for x in sets)]))
-        self.context, self.noise, self.rng = context, noise, rng
+        self.context, self.augment, self.rng = context, augment, rng
         self.windows = [np.concatenate([x.codes for x in sets if x.kind == kind]) for kind in kinds]
         self.lenders = [_lenders(windows, rng) for windows in self.windows]
         # A window with its own flanks teaches more, and is drawn twice as often.
@@ -49,8 +53,16 @@ class Sampler:
         kind = np.repeat(np.arange(kinds + 1), counts)
         at = np.where(kind == 0, rng.integers(NEAR, CANDIDATES - NEAR, len(kind)), CANDIDATES // 2)
         codes = np.concatenate([self._cut(*part) for part in enumerate(np.split(at, np.cumsum(counts[:-1])))])
-        mutated = (rng.random(codes.shape) < self.noise) & (codes < UNKNOWN)
-        return Batch(np.where(mutated, rng.integers(0, 4, codes.shape, np.uint8), codes), at, kind)
+        return Batch(self._augmented(codes, at) if self.augment else codes, at, kind)
+
+    def _augmented(self, codes: np.ndarray, at: np.ndarray) -> np.ndarray:
+        rng, sides = self.rng, (2, len(at), 1)
+        mutated = (rng.random(codes.shape) < NOISE) & (codes < UNKNOWN)
+        codes = np.where(mutated, rng.integers(0, 4, codes.shape, np.uint8), codes)
+        cut = (rng.random(sides[1:]) < SHORTENED) & (rng.random(sides) < 2 / 3)
+        before, after = np.where(cut, rng.integers(MOST_KEPT, size=sides), codes.shape[1])
+        offset = np.arange(codes.shape[1]) - (at[:, None] + self.context[0])
+        return np.where((-before <= offset) & (offset <= after), codes, np.uint8(OUTSIDE))
 
     def _cut(self, kind: int, at: np.ndarray) -> np.ndarray:
         rng, count, labelled = self.rng, len(at), at + self.context[0]

@@ -24,7 +24,6 @@ BLOCK, BLOCKS = 11, 9  # a site is one block of positions, and a control is seve
 
 TABLE_RATE, NETWORK_RATE, CALIBRATION_RATE = 0.013, 0.004, 0.03
 WEIGHT_DECAY, NETWORK_WEIGHT_DECAY = 0.5, 1.0
-NETWORK_NOISE = 0.025  # the share of bases drawn anew, which keeps a network from learning windows by heart
 GROUP, NETWORK_GROUP = 16, 8  # windows differentiated at once, so that their arrays stay near the cache
 
 
@@ -40,8 +39,7 @@ def fit_discriminative(
     start: Weights, anchor: int, sets: Sequence[Examples], steps: int, rng: np.random.Generator
 ) -> Weights:
     """`start` after `steps` batches of AdamW on its tables, and on its network if it has one."""
-    noise = NETWORK_NOISE if start.network else 0
-    sampler = Sampler(sets, Scorer.build(start, anchor).context, noise, rng)
+    sampler = Sampler(sets, Scorer.build(start, anchor).context, start.network is not None, rng)
     point = Point(Offsets.zeros(start), start.network, np.zeros((2, len(sampler.windows) - 1), np.float32))
     state = _DIRECTION.init(point)
     for step in progress.track(range(steps), steps, "gradient"):

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -126,7 +127,7 @@ def _general(scorer: Scorer, codes: Array) -> tuple[engine.Dynamics, Array, Arra
     (before, after), (signal, gap) = scorer.context, scorer.tracks(codes)
     signals = [signal(m, before, len(codes) - after) for m in range(len(scorer.signals))]
     gaps = [gap(m, before, len(codes) - after) for m in range(len(scorer.spacers))]
-    return scorer.chain.general(jax.numpy.stack(signals), jax.numpy.stack(gaps))
+    return scorer.chain.general(jnp.stack(signals), jnp.stack(gaps))
 
 
 def _cleaned(sequences: Iterable[str]) -> list[str]:

@@ -76,6 +76,7 @@ def in_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> Ite
         pool.shutdown(cancel_futures=True)
 
 
-@jax.jit
+# Horner's rule waits on its last product, so twice the vector width is nearly twice the speed where a CPU has it.
+@jax.jit(compiler_options={"xla_cpu_prefer_vector_width": 512})
 def _score(scorer: Scorer, codes: Array, whole: Array) -> Array:
     return scorer(codes, whole)

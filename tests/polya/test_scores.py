@@ -22,7 +22,7 @@ def test_scores_and_elements_equal_enumeration(rng, order):
         assert [x[3] for x in found] == [("YA", site - 1, site + 1) for site in sites]
 
 
-@pytest.mark.parametrize("name", ["arabidopsis"])
+@pytest.mark.parametrize("name", ["arabidopsis", "arabidopsis-neural"])
 def test_a_score_depends_only_on_the_bases_around_it(name, excerpt, float32, monkeypatch):
     model = jh.polya.load(name)
     before, after = model.scorer.context

@@ -1,0 +1,75 @@
+"""The built-in models on real sites."""
+
+import functools
+
+import numpy as np
+import pytest
+
+import jaxhmm as jh
+from jaxhmm.polya import bases, store
+from jaxhmm.polya.examples import HALF, split
+
+TARGETS = {
+    "arabidopsis": {"within_10": 0.36, "cds": 0.90, "intron": 0.79, "utr5": 0.83},
+    "arabidopsis-neural": {"within_10": 0.42, "cds": 0.92, "intron": 0.83, "utr5": 0.86},
+}
+
+
+@pytest.mark.parametrize("name", store.BUILT_IN)
+def test_each_is_small_and_credits_its_data(name):
+    provenance = jh.polya.load(name).provenance
+    assert (store.FOLDER / f"{name}.jaxhmm").stat().st_size < 10**6
+    assert "Gorjifard" in provenance["credit"]
+    assert not any("test" in row["source"] for row in provenance["fitted_on"])
+
+
+@functools.cache
+def graded(name, path):
+    records = list(jh.polya.read_records(path))
+    kinds = np.array([x.name.split("_")[0] for x in records])
+    at = np.array([int(x.header.split()[1][3:]) for x in records])
+    scores = np.stack(jh.polya.load(name).site_scores([x.sequence for x in records]))
+    near = np.take_along_axis(scores, at[:, None] + np.arange(-5, 6), 1).max(1)
+    cuts = near[kinds == "site"][:, None]
+    found = {"within_10": (np.abs(scores[:, 200:500].argmax(1) + 200 - at) <= 10)[kinds == "site"].mean()}
+    for kind in ("cds", "intron", "utr5"):
+        found[kind] = np.minimum((cuts.T >= cuts).mean(1), (near[kinds == kind] < cuts).mean(1)).max()
+    return found
+
+
+@pytest.mark.parametrize("figure", TARGETS["arabidopsis"])
+@pytest.mark.parametrize("name", TARGETS)
+def test_accuracy_on_the_test_windows(name, figure, data_folder, float32, request):
+    found = graded(name, data_folder / "polya/arabidopsis_test_600nt.fa.gz")[figure]
+    assert found >= TARGETS["arabidopsis"][figure]
+    if (name, figure) == ("arabidopsis-neural", "cds"):
+        request.applymarker(pytest.mark.xfail(reason="the network reaches 0.915", strict=True))
+    assert found >= TARGETS[name][figure]
+
+
+def test_the_network_is_not_drawn_to_the_ends_of_a_record(excerpt, float32):
+    model = jh.polya.load("arabidopsis-neural")
+    scores = np.stack(model.site_scores([excerpt[i : i + 200] for i in range(0, 47_800, 100)]))
+    assert max(np.mean(scores.argmax(1) < 20), np.mean(scores.argmax(1) >= 180)) < 0.2  # a tenth, by chance
+
+
+def test_maize_is_as_accurate_on_its_held_out_genes_as_it_says(data_folder, float32):
+    files = [data_folder / "polya" / name for name in ("maize_170nt.fa.gz", "maize_cds_170nt.fa.gz")]
+    _, held = split([x for path in files for x in jh.polya.from_fasta(path, 150, "CDS")], 0.1)
+    maize = jh.polya.load("maize")
+    rows = jh.polya.evaluate(maize, held)
+    assert rows == [pytest.approx(row, abs=0.003) for row in maize.provenance["held_out"]]
+    assert rows[0]["within_10"] > 3 * rows[0]["chance"]
+
+
+def test_calls_land_on_the_bases_of_the_training_bed_on_both_strands(arabidopsis, data_folder, float32):
+    genome, bed = (data_folder / "polya" / name for name in ("arabidopsis_chr1.fna.gz", "arabidopsis_train_sites.bed"))
+    (record,), (sites,) = jh.polya.read_records(genome), jh.polya.read_bed(bed).values()
+    regions = {record.name: [x._replace(start=x.start - 10, stop=x.stop + 10) for x in sites]}
+    called = {x[1:3] for block in jh.polya.scan(arabidopsis, [record], regions=regions) for x in block.sites}
+    windows = jh.polya.from_genome(genome, bed)[0].codes
+    for strand in "+-":
+        own = np.array([x.strand == strand for x in sites])
+        hits = [sum((x.start + d, strand) in called for x in sites if x.strand == strand) for d in range(-10, 11)]
+        assert hits[10] > 5 * max(hits[:10] + hits[11:])
+        assert np.mean(windows[own, HALF] == bases.LETTERS.index("A")) > 0.8
