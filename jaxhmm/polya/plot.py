@@ -66,7 +66,7 @@ def track(
 def learned(model: SiteModel) -> Figure:
     """A logo of each signal, and the law of each gap's length. For a neural model these leave out the network."""
     figure = plt.figure(figsize=(12, 4.5), layout="constrained")
-    upper, lower = figure.subfigures(2)
+    upper, lower = figure.subfigures(2, squeeze=False)[:, 0]
     profiles = signal_profiles(model)
     logos = upper.subplots(1, len(profiles), sharey=True, width_ratios=[len(x) + 1 for x in profiles])
     for ax, name, profile in zip(logos, model.names, profiles, strict=True):

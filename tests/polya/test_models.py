@@ -33,7 +33,7 @@ def graded(name, path):
     cuts = near[kinds == "site"][:, None]
     found = {"within_10": (np.abs(scores[:, 200:500].argmax(1) + 200 - at) <= 10)[kinds == "site"].mean()}
     for kind in ("cds", "intron", "utr5"):
-        found[kind] = np.minimum((cuts.T >= cuts).mean(1), (near[kinds == kind] < cuts).mean(1)).max()
+        found[kind] = np.minimum((cuts <= cuts.T).mean(1), (near[kinds == kind] < cuts).mean(1)).max()
     return found
 
 
@@ -47,10 +47,10 @@ def test_accuracy_on_the_test_windows(name, figure, data_folder, float32, reques
     assert found >= TARGETS[name][figure]
 
 
-def test_the_network_is_not_drawn_to_the_ends_of_a_record(excerpt, float32):
-    model = jh.polya.load("arabidopsis-neural")
-    scores = np.stack(model.site_scores([excerpt[i : i + 200] for i in range(0, 47_800, 100)]))
-    assert max(np.mean(scores.argmax(1) < 20), np.mean(scores.argmax(1) >= 180)) < 0.2  # a tenth, by chance
+def test_the_network_finds_held_out_sites_near_the_end_of_a_record(data_folder, float32):
+    _, held = split(jh.polya.from_fasta(data_folder / "polya/arabidopsis_chr2to5_170nt.fa.gz", 150), 0.04)
+    (row,) = jh.polya.evaluate(jh.polya.load("arabidopsis-neural"), held)
+    assert row["within_10"] > 2.5 * row["chance"]
 
 
 def test_maize_is_as_accurate_on_its_held_out_genes_as_it_says(data_folder, float32):
