@@ -119,7 +119,7 @@ def _fit_mixtures(centres: np.ndarray, counts: np.ndarray, means: np.ndarray, de
 
 
 def _baseline(episodes: list[np.ndarray], size: int, deviation: float) -> np.ndarray:
-    """Each episode's drift, and its offset: near the last one's if its levels then fit, and otherwise wherever they do."""
+    """Each episode's drift, and its offset: near the last one's if its levels then fit, or else wherever they do."""
     drifts = [_drift(y, size, deviation) if np.isfinite(y).sum() > 2 * size else np.zeros(len(y)) for y in episodes]
     if len(episodes) == 1:
         return drifts[0]
