@@ -119,5 +119,6 @@ def _time(time: Any, length: int) -> np.ndarray:
 
 def _legend(ax: Axes) -> Axes:
     if 0 < len(ax.get_legend_handles_labels()[1]) <= MOST_IN_LEGEND:
-        ax.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+        for line in ax.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False).get_lines():
+            line.set_alpha(1)
     return ax

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.special import digamma, gammaln
 
 from jaxhmm.engine import logspace
 
@@ -42,19 +41,16 @@ def gamma_log_density(x: Array, mean: Array, shape: Array) -> Array:
 
 def stirling_error(n: Array) -> Array:
     """log(n!) - log(sqrt(2 pi n) (n / e)^n), for n > 0."""
-    return _by_size(
-        n,
-        lambda n: gammaln(n + 1) - (n + 0.5) * jnp.log(n) + n - 0.5 * LOG_TWO_PI,
-        lambda n: polynomial([1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188], 1 / n**2) / n,
-    )
+    small, low, large, steps = _raised(n)
+    series = polynomial([1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188], 1 / large**2) / large
+    rising = functools.reduce(jnp.multiply, [(low + i) / (low + steps) for i in range(1, steps)])
+    return series + jnp.where(small, (low + 0.5) * jnp.log1p(steps / low) - steps - jnp.log(rising), 0)
 
 
 def log_minus_digamma(n: Array) -> Array:
-    return _by_size(
-        n,
-        lambda n: jnp.log(n) - digamma(n),
-        lambda n: 0.5 / n + polynomial([0, 1 / 12, -1 / 120, 1 / 252, -1 / 240, 1 / 132], 1 / n**2),
-    )
+    small, low, large, steps = _raised(n)
+    series = 0.5 / large + polynomial([0, 1 / 12, -1 / 120, 1 / 252, -1 / 240, 1 / 132], 1 / large**2)
+    return series + jnp.where(small, sum(1 / (low + i) for i in range(steps)) - jnp.log1p(steps / low), 0)
 
 
 def deviance(n: Array, mean: Array) -> Array:
@@ -98,7 +94,8 @@ def polynomial(coefficients: list[float], x: Array) -> Array:
     return functools.reduce(lambda rest, c: rest * x + c, reversed(coefficients), jnp.zeros_like(x))
 
 
-def _by_size(n: Array, direct: Callable[[Array], Array], series: Callable[[Array], Array]) -> Array:
-    threshold = 4 if n.dtype == jnp.float32 else 16
-    small = n < threshold
-    return jnp.where(small, direct(jnp.where(small, n, threshold)), series(jnp.where(small, threshold, n)))
+def _raised(n: Array) -> tuple[Array, Array, Array, int]:
+    """Which of `n` are too small for an asymptotic series; those alone; and all, with those raised by some steps."""
+    steps = 4 if n.dtype == jnp.float32 else 12
+    small = n < steps
+    return small, jnp.where(small, n, 1), jnp.where(small, n + steps, n), steps

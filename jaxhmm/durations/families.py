@@ -70,6 +70,11 @@ class NegativeBinomial(Parametric):
     def like(cls, mean: np.ndarray, max_duration: int) -> Self:
         return cls(mean - 1, np.ones_like(mean), (max_duration,))
 
+    def room(self) -> Array:
+        """Any nearer to Poisson's law, rounding would hide the way back."""
+        largest = (1 + self.mean) / jnp.sqrt(jnp.finfo(self.mean.dtype).eps)
+        return jnp.stack([jnp.full_like(largest, jnp.inf), jnp.log(largest / self.shape)], 1)
+
     def log_prob(self, steps: Array) -> Array:
         count = special.negative_binomial_log_prob(
             jnp.maximum(steps - self.shift, 0), self.mean[:, None], self.shape[:, None]

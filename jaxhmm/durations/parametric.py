@@ -69,12 +69,17 @@ class Parametric(Duration):
         unlisted &= (log_probs[:, -1] > slowest) | (log_probs[:, -1] >= log_probs[:, -2])
         return jnp.where(unlisted, jnp.log(jnp.where(unlisted, complement, 1)), listed)
 
+    def room(self) -> Any:
+        """(K, parameters) the offsets beyond which an M-step is not to raise each parameter."""
+        return jnp.inf
+
     def m_step(self, counts: Array, tail_counts: Array | None, free: Self) -> Self:
         """Scoring steps for each state apart. One that would lower the fit is dropped, and the next is shorter."""
         assert tail_counts is not None
         counts, (leaves, structure) = jnp.concatenate([counts, tail_counts], 1), jax.tree.flatten(self)
         mask = jnp.stack([jnp.broadcast_to(x, self.num_states) for x in jax.tree.leaves(free)], 1)
         zero = jnp.zeros(mask.shape, counts.dtype)
+        room = zero + self.room()
 
         def moved(offsets: Array) -> Any:
             own = jax.tree.unflatten(structure, list(offsets.T))
@@ -88,9 +93,10 @@ class Parametric(Duration):
             tried = offsets + step
             axes = jnp.eye(len(leaves), dtype=counts.dtype)[:, None] + zero[None]
             new, scores = jax.vmap(lambda axis: jax.jvp(weights, (tried,), (axis,)), out_axes=(None, 0))(axes)
-            curvature = product("kd,pkd,qkd->kpq", counts, scores, scores)
-            onward = jax.vmap(solve_free)(curvature, product("kd,pkd->kp", counts, scores), mask)
-            onward /= jnp.maximum(abs(onward).max(1, keepdims=True), 1)
+            gradient = product("kd,pkd->kp", counts, scores)
+            # The added diagonal keeps each coordinate's step near 1 at most, however flat the fit is along it.
+            curvature = product("kd,pkd,qkd->kpq", counts, scores, scores) + jax.vmap(jnp.diag)(abs(gradient))
+            onward = jax.vmap(solve_free)(curvature, gradient, mask & ((tried < room) | (gradient < 0)))
             better = (iteration == 0) | ((counts * (new - old)).sum(1, keepdims=True) > 0)
             return jnp.where(better, tried, offsets), jnp.where(better, onward, step / 3), jnp.where(better, new, old)
 

@@ -24,7 +24,7 @@ MOST_POSITIONS = 2**15  # that are clustered, in stretches spread over the data
 STRETCH = 256
 JITTER = 0.5  # natural units, by which parameters are moved at random
 M_STEPS = 10
-MARKOV_ITERATIONS = 20
+MARKOV_ITERATIONS = 200
 LONGEST_DEFAULT = 500
 
 
@@ -138,7 +138,8 @@ def _start(chart: Chart, sample: Batch, rng: np.random.Generator, attempt: int) 
     labels = clusters.k_means(features, family.num_states, sample.allowed, rng)
     weights = 0.99 * np.eye(family.num_states)[labels] + 0.01 / family.num_states
     moves = weights[:-1].T @ weights[1:] + 1
-    transitions = 0.5 * moves / moves.sum(1, keepdims=True) + 0.5 * np.eye(family.num_states)
+    # Noise makes labels flicker, so the states are stickier than they look; if they are not, EM soon finds out.
+    transitions = 0.25 * moves / moves.sum(1, keepdims=True) + 0.75 * np.eye(family.num_states)
     fitted = _fit_clusters(chart, offsets, sample, weights.astype(chart.origin.dtype))
     return Start(frames.release(eqx.combine(fitted, family)), transitions)
 
@@ -183,7 +184,7 @@ def _with_durations(models: list[Model], sample: Batch, kind: Any, max_duration:
     options: Any = {
         "inputs": sample.inputs,
         "max_iterations": MARKOV_ITERATIONS,
-        "tolerance": None,
+        "tolerance": 0.1,
         "progress_bar": False,
     }
     uniform = np.full(models[0].num_states, 1 / models[0].num_states)
