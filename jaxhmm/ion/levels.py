@@ -71,10 +71,15 @@ def _excerpt(y: np.ndarray, cuts: np.ndarray, pieces: int) -> list[slice]:
     episodes = list(zip([0, *cuts], [*cuts, len(y)], strict=True))
     if len(y) <= PIECE * pieces:
         return [slice(*episode) for episode in episodes]
-    spans = [slice(i, min(i + PIECE, stop)) for start, stop in episodes for i in range(start, stop, PIECE)]
+    # An episode's last piece overlaps the one before, since each further length would be compiled.
+    spans = [
+        slice(max(start, min(i, stop - PIECE)), min(i + PIECE, stop))
+        for start, stop in episodes
+        for i in range(start, stop, PIECE)
+    ]
     spans = [span for span in spans if not np.isnan(y[span]).all()]
     wanted = min(pieces * PIECE * len(spans) // len(y), len(spans))
-    low, high = np.array([np.nanquantile(y[span], [0.002, 0.998]) for span in spans]).T
+    low, high = np.array([np.nanquantile(y[span], [0.001, 0.999]) for span in spans]).T
     spread = np.linspace(0, len(spans) - 1, max(wanted - 4, 1)).astype(int)
     chosen = dict.fromkeys([*low.argsort()[:2], *high.argsort()[-2:], *spread, *range(len(spans))])
     return [spans[i] for i in sorted(list(chosen)[:wanted])]

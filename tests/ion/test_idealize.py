@@ -3,7 +3,7 @@ import pytest
 from scipy import ndimage, signal
 
 from jaxhmm import ion
-from jaxhmm.ion import chain
+from jaxhmm.ion import chain, levels, semimarkov
 from tests.ion.conftest import LENGTH, RATE, accuracy, simulate
 
 
@@ -103,6 +103,13 @@ def test_episodes_have_their_own_baselines_and_keep_their_shape():
     assert ion.idealize(rows, RATE, 2).path.shape == rows.shape
 
 
+def test_the_excerpt_of_a_long_recording_holds_its_rare_extremes(rng):
+    y = rng.normal(size=10**6)
+    y[123_456:123_486], y[-30:] = 8, -8
+    chosen = np.concatenate([y[span] for span in levels._excerpt(y, np.array([500_001]), 16)])
+    assert (len(chosen), chosen.min(), chosen.max()) == (16 * levels.PIECE, -8, 8)
+
+
 def test_windows_of_a_long_episode_join_up(monkeypatch):
     y, moves = simulate(noise=0.8).current, np.array([[0.98, 0.02], [0.04, 0.96]])
     model = chain.Chain(np.arange(2.0), np.full(2, 0.8), np.zeros(2), 0.01, 1.0, np.arange(2), moves)
@@ -121,12 +128,18 @@ def test_dead_time_and_choice_of_the_closed_level(untidy):
     assert result.rates.dead_time >= 4.5e-4
 
 
-@pytest.mark.parametrize("law", ["table"])
-def test_semi_markov_dwells_help_where_they_are_regular(rng, law):
+def test_parametric_dwells_start_near_their_laws(rng):
+    gamma = semimarkov._durations([np.ceil(rng.gamma(4, 10, 5000))], "gamma")
+    assert np.ravel([gamma.mean, gamma.shape]) == pytest.approx([40, 4], rel=0.06)
+    lognormal = semimarkov._durations([np.ceil(rng.lognormal(3, 0.5, 5000))], "lognormal")
+    assert np.ravel([lognormal.mean, lognormal.variance]) == pytest.approx([3, 0.25], rel=0.1)
+
+
+def test_semi_markov_dwells_help_where_they_are_regular(rng):
     lengths = np.ceil(rng.gamma(25, np.tile([30, 12], 500) / 25)).astype(int)
     truth = np.repeat(np.arange(1000) % 2, lengths)[:LENGTH]
     y = truth + 0.8 * rng.normal(size=LENGTH)
-    markov, result = (ion.idealize(y, RATE, 2, dwells=dwells, drift=False, hum=False) for dwells in ("markov", law))
+    markov, result = (ion.idealize(y, RATE, 2, dwells=dwells, drift=False, hum=False) for dwells in ("markov", "table"))
     assert np.mean(result.path != truth) < 0.9 * np.mean(markov.path != truth)
     table = np.exp(result.model.durations.log_table()[0])
     assert table @ np.arange(table.shape[1]) == pytest.approx([30.5, 12.5], rel=0.06)
