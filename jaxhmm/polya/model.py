@@ -119,7 +119,7 @@ class SiteModel:
 @functools.lru_cache(8)
 def _scorer(model: SiteModel, dtype: np.dtype) -> Scorer:
     with jax.ensure_compile_time_eval():
-        return Scorer.build(jax.tree.map(lambda x: np.asarray(x, dtype), model.weights), model.anchor)
+        return jax.device_put(Scorer.build(jax.tree.map(lambda x: np.asarray(x, dtype), model.weights), model.anchor))
 
 
 @jax.jit

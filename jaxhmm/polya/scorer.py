@@ -4,7 +4,6 @@ import functools
 from typing import Any, NamedTuple, Self
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -50,17 +49,17 @@ class Scorer(eqx.Module):
     order: int = eqx.field(static=True)
 
     @classmethod
-    @functools.partial(jax.jit, static_argnums=(0, 2))
     def build(cls, weights: Weights, anchor: int) -> Self:
-        order, stride = weights.order, WORD - weights.order
+        """From NumPy weights this compiles nothing."""
+        order, stride, xp = weights.order, WORD - weights.order, weights.background.__array_namespace__()
 
         def table(log_probs: Array, stride: int) -> Array:
             """Rows of `stride` positions each, added up for every word."""
             odds = _with_unknowns(log_probs - weights.background[None], order)[::-1]
-            odds = jnp.pad(odds, ((0, -len(odds) % stride), (0, 0))).reshape(-1, stride, 1, 5 ** (order + 1), 1)
+            odds = xp.pad(odds, ((0, -len(odds) % stride), (0, 0))).reshape(-1, stride, 1, 5 ** (order + 1), 1)
             shapes = [(len(odds), 5 ** (WORD - order - 1 - i), 5 ** (order + 1), 5**i) for i in range(stride)]
-            parts = [jnp.broadcast_to(odds[:, i], shape).reshape(-1, 5**WORD) for i, shape in enumerate(shapes)]
-            return functools.reduce(jnp.add, parts)
+            parts = [xp.broadcast_to(odds[:, i], shape).reshape(-1, 5**WORD) for i, shape in enumerate(shapes)]
+            return functools.reduce(xp.add, parts)
 
         chain = Chain(weights.gaps, tuple(len(signal) for signal in weights.signals), anchor)
         signals = tuple(table(signal, stride) for signal in weights.signals)
@@ -121,7 +120,8 @@ def _words(codes: Array) -> Array:
 
 def _with_unknowns(odds: Array, order: int) -> Array:
     """(n, 4^k, 4) to (n, 5^(k + 1)). An unknown base scores 0, and in a context it takes the mean over the four."""
+    xp = odds.__array_namespace__()
     odds = odds.reshape(len(odds), *(4,) * (order + 1))
     for axis in range(1, order + 1):
-        odds = jnp.concatenate([odds, odds.mean(axis, keepdims=True)], axis)
-    return jnp.concatenate([odds, jnp.zeros_like(odds[..., :1])], -1).reshape(len(odds), 5 ** (order + 1))
+        odds = xp.concatenate([odds, odds.mean(axis, keepdims=True)], axis)
+    return xp.concatenate([odds, xp.zeros_like(odds[..., :1])], -1).reshape(len(odds), 5 ** (order + 1))
