@@ -53,12 +53,12 @@ class Sampler:
         kind = np.repeat(np.arange(kinds + 1), counts)
         at = np.where(kind == 0, rng.integers(NEAR, CANDIDATES - NEAR, len(kind)), CANDIDATES // 2)
         codes = np.concatenate([self._cut(*part) for part in enumerate(np.split(at, np.cumsum(counts[:-1])))])
-        return Batch(self._augmented(codes, at) if self.augment else codes, at, kind)
-
-    def _augmented(self, codes: np.ndarray, at: np.ndarray) -> np.ndarray:
-        rng, sides = self.rng, (2, len(at), 1)
-        mutated = (rng.random(codes.shape) < NOISE) & (codes < UNKNOWN)
+        mutated = (rng.random(codes.shape) < NOISE * self.augment) & (codes < UNKNOWN)
         codes = np.where(mutated, rng.integers(0, 4, codes.shape, np.uint8), codes)
+        return Batch(self._shortened(codes, at) if self.augment else codes, at, kind)
+
+    def _shortened(self, codes: np.ndarray, at: np.ndarray) -> np.ndarray:
+        rng, sides = self.rng, (2, len(at), 1)
         cut = (rng.random(sides[1:]) < SHORTENED) & (rng.random(sides) < 2 / 3)
         before, after = np.where(cut, rng.integers(MOST_KEPT, size=sides), codes.shape[1])
         offset = np.arange(codes.shape[1]) - (at[:, None] + self.context[0])
