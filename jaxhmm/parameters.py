@@ -24,7 +24,7 @@ Module = TypeVar("Module")
 
 if TYPE_CHECKING:
 
-    class _Base(metaclass=abc.ABCMeta):  # noqa: B024
+    class _Base(metaclass=abc.ABCMeta):
         """Constructors convert whatever they are given, which a dataclass's signature cannot tell a type checker."""
 
         __dataclass_fields__: ClassVar[dict[str, Any]]
@@ -62,6 +62,10 @@ def _convert(constraint: Constraint, names: dict[str, Any], value: Any) -> Any:
 
 class Parameters(_Base):
     """An immutable set of parameters. Float arrays in fields without a declared constraint are unconstrained."""
+
+    if not TYPE_CHECKING:
+        # Equinox would wrap each method in a module of its own, which takes longer than scoring a short sequence.
+        __getattribute__ = object.__getattribute__
 
     def __check_init__(self) -> None:
         declared = {f.name: f.metadata["constraint"] for f in dataclasses.fields(self) if "constraint" in f.metadata}

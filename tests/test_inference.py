@@ -166,8 +166,19 @@ def test_rare_moves_on_either_side_of_the_linear_scan(rare, tolerance, rng):
 
 
 def test_many_states_in_a_batch(rng):
-    model, y = random_model(rng, "hmm", states=33, apart=0.3), rng.normal(5, 3, (8, 70))
-    found, counts = jax.jit(lambda y: (model.posterior(y), jax.grad(lambda x: x.log_prob(y).sum())(model)))(y)
-    expected = oracles.recursion(model, oracles.log_emissions(model.emissions, y[3]))
-    np.testing.assert_allclose(found.states[3], expected.states, atol=1e-12)
-    np.testing.assert_allclose((counts.transitions * model.transitions).sum(1), found.states[:, :-1].sum((0, 1)))
+    model = random_model(rng, "hmm", states=33, apart=0.3, final=laws(rng, 33, 0.5))
+    y, lengths = rng.normal(5, 3, (8, 70)), np.array([70, 0, 1, 41, 70, 70, 70, 70])
+    found, slope = jax.jit(
+        lambda y: (model.posterior(y, lengths), jax.grad(lambda x: x.log_prob(y, lengths).sum())(model))
+    )(y)
+    expected = [
+        oracles.recursion(model, oracles.log_emissions(model.emissions, x[:n]))
+        for x, n in zip(y, lengths, strict=True)
+        if n
+    ]
+    np.testing.assert_allclose(found.log_prob[lengths > 0], [x.log_prob for x in expected])
+    np.testing.assert_allclose(found.states[3], np.pad(expected[2].states, ((0, 29), (0, 0))), atol=1e-12)
+    moves = slope.transitions * model.transitions
+    np.testing.assert_allclose(moves.sum(1), sum(x.states[:-1].sum(0) for x in expected))
+    np.testing.assert_allclose(moves.diagonal(), (found.states - found.ends).sum((0, 1)), atol=1e-12)
+    np.testing.assert_allclose(slope.final * model.final, sum(x.states[-1] for x in expected), atol=1e-12)

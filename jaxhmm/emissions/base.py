@@ -128,7 +128,7 @@ class Emission(Parameters):
         """The (K,) weight and the `statistics` of any `y`, without its missing observations."""
         clean, seen, _ = self.observed(y)
         weights = jnp.where(seen[:, None], weights, 0)
-        return weights.sum(0), self.statistics(clean, weights, inputs)
+        return _sum_rows(weights), self.statistics(clean, weights, inputs)
 
     def updated(self, weight: Array, statistics: Any, free: Self, least: Any) -> Self:
         """`m_step`, but for the parameters that are not `free` and the states whose weight is at most `least`."""
@@ -147,7 +147,14 @@ def least_weight(like: Array) -> float:
 def weighted_sum(weights: Array, values: Array) -> Array:
     """The sum over N of (N, K) `weights` times `values`, (N, K or 1, ...). A weight of 0 silences any value."""
     weights = weights.reshape(*weights.shape, *(1,) * (values.ndim - 2))
-    return jnp.where(weights == 0, 0, weights * values).sum(0)
+    return _sum_rows(jnp.where(weights == 0, 0, weights * values))
+
+
+def _sum_rows(x: Array) -> Array:
+    """The sum over the first axis. XLA vectorises along rows, so short ones are first laid end to end."""
+    if len(x) % 32 == 0 and len(x) > 32:
+        x = x.reshape(32, -1).sum(0).reshape(-1, *x.shape[1:])
+    return x.sum(0)
 
 
 def is_count(y: Any) -> Any:

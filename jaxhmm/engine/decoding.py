@@ -74,8 +74,8 @@ def _over_positions(loops: Loops, step: Any, carry: Any, inputs: Any, reverse: b
     return loops.sweep(chunk, carry, inputs, reverse)
 
 
-def _decode(loops: Loops, weights: Weights, scores: Scores, transfer: bool = False) -> Output:
-    """With `transfer`, just the best log-weight of each last state of a Markov model, and their scale."""
+def _decode(loops: Loops, weights: Weights, scores: Scores, transfer: bool = False) -> Any:
+    """With `transfer`, just the scale and the best log-weight of each last state of a Markov model."""
     never = jnp.full_like(scores.emissions[0, 0, 0], -jnp.inf)
     one = jnp.ones_like(never, jnp.int32)
     size = 0 if weights.durations is None else len(weights.closing) - 1
@@ -120,7 +120,7 @@ def _decode(loops: Loops, weights: Weights, scores: Scores, transfer: bool = Fal
     )
     closing = weights.closing
     if transfer:
-        return scale.total, Weights(None, last + closing + scale.error), None
+        return scale, last + closing
     if ring:
         last, durations = ring.best(loops, Unrolled.of(closing, size))
         closing = jnp.zeros_like(last) if scores.segment_ends is None else scores.segment_ends[-1, -1, -1]
@@ -135,11 +135,9 @@ def _pick(rows: Array, index: Array) -> Array:
 
 
 def _fastest(lattice: Lattice, lengths: Array | None) -> Output:
-    forward, own = (
-        functools.partial(over_tiles, functools.partial(_decode, transfer=x), fastest()) for x in (True, False)
-    )
-    count = spans.count_for(lattice)
-    return own(lattice, lengths) if count == 1 else spans.decode(forward, own, spans.Spans.of(lattice, lengths, count))
+    if (count := spans.count_for(lattice)) == 1:
+        return over_tiles(_decode, fastest(), lattice, lengths)
+    return spans.decode(functools.partial(_decode, transfer=True), _decode, spans.Spans.of(lattice, lengths, count))
 
 
 # The Scores that come back are each position's state plus 1, which leaves 0 for padding, and whether it ends a segment.

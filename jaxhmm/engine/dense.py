@@ -39,8 +39,10 @@ def forward(loops: Loops, weights: Weights, scores: Scores, keep: bool) -> tuple
         predicted = loops.through(weight, matrix) * logspace.divide(1, total)
         return jnp.where(first, 1, predicted) * likelihoods, (weight if keep else None, total)
 
-    def block(carry: tuple[Array, Scale], positions: Scores) -> Any:
-        emissions = jnp.where(positions.first[:, None], positions.emissions + weights.initial, positions.emissions)
+    def block(carry: tuple[Array, Scale], inputs: tuple[Scores, Array]) -> Any:
+        positions, last = inputs
+        emissions = positions.emissions + jnp.where(positions.first[:, None], weights.initial, 0)
+        emissions += jnp.where(last, weights.closing, 0)
         shift = logspace.finite(loops.max(same, emissions.swapaxes(0, 1)))
         weight, (before, totals) = loops.scan(step, carry[0], (jnp.exp(emissions - shift[:, None]), positions.first))
         moved = jnp.where(positions.first | (totals == 0), 0, jnp.log(totals) + peak)
@@ -48,8 +50,10 @@ def forward(loops: Loops, weights: Weights, scores: Scores, keep: bool) -> tuple
 
     # Padding comes first, where a weight of 0 stays 0 and adds nothing to the scale.
     nothing = jnp.zeros_like(scores.emissions[0, 0, 0])
-    scores = scores._replace(emissions=scores.emissions.at[-1, -1, -1].add(weights.closing))
-    (weight, scale), trace = loops.sweep(lambda *x: loops.scan(block, *x), (nothing, Scale.start(nothing)), scores)
+    last = jnp.zeros((*scores.emissions.shape[:3], 1, 1), bool).at[-1, -1, -1].set(True)
+    (weight, scale), trace = loops.sweep(
+        lambda *x: loops.scan(block, *x), (nothing, Scale.start(nothing)), (scores, last)
+    )
     return scale, logspace.log(weight), trace
 
 

@@ -45,7 +45,7 @@ def filter(
     `state` is that of an earlier `Filter`, (..., R, K).
     """
     if state is not None:
-        checks.shape("state", state, jnp.shape(log_emissions)[:-2] + (dynamics.longest, len(dynamics.log_initial)))
+        checks.shape("state", state, (*jnp.shape(log_emissions)[:-2], dynamics.longest, len(dynamics.log_initial)))
     return call(_filter, dynamics, Scores(log_emissions), lengths, state, spare_matrices=1)
 
 

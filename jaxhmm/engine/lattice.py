@@ -21,6 +21,7 @@ class Weights(NamedTuple):
     transitions: Any = None  # (K, K)
     durations: Any = None  # (R + W, K): weight of ending after r + 1 steps
     lingering: Any = None  # (W + 1, K): weight of r more steps in the geometric tail
+    entries: Any = None  # (K, K): in place of `initial`, a row for each state that may come before a span
 
 
 class Scores(NamedTuple):

@@ -8,13 +8,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxhmm.engine import dense, logspace, markov, semimarkov, spans
+from jaxhmm.engine import dense, logspace, markov, semimarkov, spans, wide
 from jaxhmm.engine.lattice import Lattice, Scale, Scores, Weights
-from jaxhmm.engine.loops import FUSED, PLAIN, Loops, fastest
+from jaxhmm.engine.loops import FUSED, Loops, fastest
 from jaxhmm.engine.spans import Spans
 from jaxhmm.engine.tiles import Output, over_tiles, transformable
-
-PRODUCT_STATES, PRODUCT_BATCH = 32, 8  # from here on, a library's matrix product beats a CPU's fused loops
 
 
 def _forward(loops: Loops, weights: Weights, scores: Scores, keep: bool) -> tuple[Scale, Array, Any]:
@@ -45,11 +43,9 @@ def _backward(loops: Loops, weights: Weights, scores: Scores, last: Array, trace
 
 
 def _recursion(task: str, linear: bool, loops: Loops, weights: Weights, scores: Scores) -> Output:
-    """`task` is "total", "posteriors" or "counts"; or "transfer", for the last state's log-weights and their scale."""
+    """`task` is "total", "posteriors" or "counts"."""
     forward, backward = (dense.forward, dense.backward) if linear else (_forward, _backward)
-    scale, last, trace = forward(loops, weights, scores, task in ("posteriors", "counts"))
-    if task == "transfer":
-        return scale.total, Weights(None, last + scale.error), None
+    scale, last, trace = forward(loops, weights, scores, task != "total")
     axes = tuple(range(last.ndim - 1))
     total = scale.restore(logspace.total(last, axes))
     if task == "total":
@@ -61,16 +57,17 @@ def _recursion(task: str, linear: bool, loops: Loops, weights: Weights, scores: 
 
 
 def _route(task: str, linear: bool, lattice: Lattice, lengths: Array | None) -> Output:
-    batch, _, states = lattice.scores.emissions.shape
-    loops = PLAIN if linear and states >= PRODUCT_STATES and batch >= PRODUCT_BATCH else fastest()
-    forward, own = (
-        functools.partial(over_tiles, functools.partial(_recursion, x, linear), loops) for x in ("transfer", task)
-    )
-    count = 1 if linear and fastest() is FUSED else spans.count_for(lattice)  # a CPU does that as fast in sequence
+    recursion, on_cpu = functools.partial(_recursion, task, linear), fastest() is FUSED
+    if linear and on_cpu and wide.suits(lattice):
+        return wide.run(task, lattice, lengths)
+    count = 1 if linear and on_cpu else spans.count_for(lattice)  # spans gain a CPU nothing over the linear scan
     if count == 1:
-        return own(lattice, lengths)
-    parts = Spans.of(lattice, lengths, count)
-    return spans.total(forward, parts) if task == "total" else spans.expect(forward, own, parts)
+        return over_tiles(recursion, fastest(), lattice, lengths)
+    forward, parts = (
+        functools.partial(dense.forward if linear else _forward, keep=False),
+        Spans.of(lattice, lengths, count),
+    )
+    return spans.total(forward, parts) if task == "total" else spans.expect(forward, recursion, parts)
 
 
 def _fastest(task: str, lattice: Lattice, lengths: Array | None) -> Output:

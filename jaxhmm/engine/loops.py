@@ -125,7 +125,17 @@ class FusedLoops(Loops):
         return lax.scan(step, carry, xs, reverse=reverse)
 
     def sweep(self, chunk: Callable[..., Any], carry: Any, xs: Any, reverse: bool = False) -> Any:
-        return lax.scan(fuse(chunk), carry, xs, reverse=reverse)
+        # XLA copies the whole of a loop's array if it has an axis of size 1, so those are dropped and put back.
+        def step(carry: Any, rows: Any) -> Any:
+            carry, ys = fuse(chunk)(carry, jax.tree.map(lambda row, x: row.reshape(x.shape[1:]), rows, xs))
+            shapes.append(jax.eval_shape(same, ys))
+            return carry, jax.tree.map(jnp.squeeze, ys)
+
+        shapes: list[Any] = []
+        carry, ys = lax.scan(
+            step, carry, jax.tree.map(lambda x: x.reshape(len(x), *jnp.squeeze(x[0]).shape), xs), reverse=reverse
+        )
+        return carry, jax.tree.map(lambda y, like: y.reshape(len(y), *like.shape), ys, shapes[-1])
 
 
 PLAIN, FUSED = Loops(), FusedLoops()

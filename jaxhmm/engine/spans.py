@@ -7,16 +7,18 @@ of their own. That is K + 1 times the work, in about 2 T / C + 2 C sequential st
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxhmm.engine import logspace
-from jaxhmm.engine.lattice import Lattice, Scores, Weights
-from jaxhmm.engine.loops import FUSED, fastest
-from jaxhmm.engine.tiles import LANES, Output, Route, lanes_for
+from jaxhmm.engine.lattice import Lattice, Scale, Scores, Weights
+from jaxhmm.engine.loops import FUSED, Loops, fastest
+from jaxhmm.engine.tiles import LANES, Output, Recursion, lanes_for, over_tiles
+
+Forward = Callable[[Loops, Weights, Scores], Any]  # gives the scale, then the log-weights of the last state
 
 ACCELERATOR_WIDTH = 2**18  # numbers in a step that keep an accelerator busy
 SHORTEST_SPAN = 64
@@ -40,28 +42,39 @@ class Spans(NamedTuple):
         own = jnp.clip(left, 0, size).astype(jnp.int32)
         return cls(lattice, Scores(scores.reshape(-1, size, states)), own, (left > 0) & (left <= size))
 
-    def run(self, route: Route, entering: Array, leaving: Array | float) -> Output:
-        """`route` on each span, with these (B, C, K) weights of its first and last states, but for the outermost."""
+    def run(self, recursion: Recursion, entering: Array, leaving: Array | float) -> Output:
+        """`recursion` on each span, with these (B, C, K) weights of its first and last states, but for the outermost.
+
+        If `entering` is (B, C, K, K), they are the span's `entries`.
+        """
         weights, (batch, count) = self.whole.weights, self.lengths.shape
-        initial = jnp.where(jnp.arange(count)[None, :, None] == 0, weights.initial[:, None], entering)
+        first = (jnp.arange(count) == 0).reshape(1, count, *(1,) * (entering.ndim - 2))
+        entering = jnp.where(first, jnp.expand_dims(weights.initial, tuple(range(1, entering.ndim - 1))), entering)
         closing = jnp.where(self.last[..., None], weights.closing[:, None], leaving)
-        own = (jnp.broadcast_to(x, (batch, *initial.shape[1:])).reshape(batch * count, -1) for x in (initial, closing))
+        entering, closing = (
+            jnp.broadcast_to(x, (batch, *x.shape[1:])).reshape(-1, *x.shape[2:]) for x in (entering, closing)
+        )
         moves = weights.transitions if len(weights.transitions) == 1 else jnp.repeat(weights.transitions, count, 0)
-        output = route(Lattice(Weights(next(own), next(own), moves), self.scores), self.lengths.ravel())
+        own = (
+            Weights(entering, closing, moves) if entering.ndim == 2 else Weights(None, closing, moves, entries=entering)
+        )
+        output = over_tiles(recursion, fastest(), Lattice(own, self.scores), self.lengths.ravel())
         return jax.tree.map(lambda x: x.reshape(batch, count, *x.shape[1:]), output)
 
-    def transfers(self, forward: Route) -> tuple[Array, Array]:
+    def transfers(self, forward: Forward) -> tuple[Array, Array]:
         """The (C, B, K, K) transfer matrices, and the (B,) sum of what was subtracted from them."""
 
-        def row(entering: Array) -> tuple[Array, Array]:
-            scale, found, _ = self.run(forward, entering[:, None], 0.0)
-            return scale, found.closing
+        def from_each_state(loops: Loops, weights: Weights, scores: Scores) -> Output:
+            def row(initial: Array) -> tuple[Scale, Array]:
+                return forward(loops, weights._replace(initial=initial, entries=None), scores)[:2]
 
-        rows = self.whole.weights.transitions.swapaxes(0, 1)
-        scales, ends = lax.map(row, rows) if fastest() is FUSED else jax.vmap(row)(rows)
-        shift = logspace.finite(jnp.where(ends.max(-1) == -jnp.inf, -jnp.inf, scales).max(0))
-        matrices = jnp.transpose(ends + (scales - shift[None])[..., None], (2, 1, 0, 3))
-        identity = logspace.log(jnp.eye(len(rows), dtype=ends.dtype))[None, None]
+            scale, last = lax.map(row, weights.entries) if loops is FUSED else jax.vmap(row)(weights.entries)
+            shift = logspace.finite(jnp.where(last.max(1) == -jnp.inf, -jnp.inf, scale.total).max(0))
+            return shift, Weights(None, None, last + (scale.total - shift[None] + scale.error)[:, None]), None
+
+        shift, found, _ = self.run(from_each_state, self.whole.weights.transitions[:, None], 0.0)
+        matrices = found.transitions.swapaxes(0, 1)
+        identity = logspace.log(jnp.eye(matrices.shape[-1], dtype=matrices.dtype))[None, None]
         empty = self.lengths == 0
         return jnp.where(empty.T[..., None, None], identity, matrices), jnp.where(empty, 0, shift).sum(1)
 
@@ -83,17 +96,17 @@ def count_for(lattice: Lattice) -> int:
     return LANES * -(-length // (LANES * CPU_SPAN))
 
 
-def total(forward: Route, spans: Spans) -> Output:
+def total(forward: Forward, spans: Spans) -> Output:
     matrices, shift = spans.transfers(forward)
     return shift + _messages(logspace.total, matrices)[0], None, None
 
 
-def expect(forward: Route, route: Route, spans: Spans) -> Output:
+def expect(forward: Forward, recursion: Recursion, spans: Spans) -> Output:
     matrices, shift = spans.transfers(forward)
     log_prob, before = _messages(logspace.total, matrices)
     after = _messages(logspace.total, matrices[::-1].swapaxes(2, 3))[1][:, ::-1]
     moves = before[..., None] + spans.whole.weights.transitions[:, None]
-    _, counts, found = spans.run(route, logspace.total(moves, 2), after)
+    _, counts, found = spans.run(recursion, logspace.total(moves, 2), after)
 
     inner = (jnp.arange(len(matrices)) > 0)[None, :, None, None]
     crossings = jnp.where(inner, logspace.shares(moves, 2) * counts.initial[:, :, None], 0)
@@ -107,7 +120,7 @@ def expect(forward: Route, route: Route, spans: Spans) -> Output:
     return shift + log_prob, weights, jax.tree.map(spans.join, found)
 
 
-def decode(forward: Route, route: Route, spans: Spans) -> Output:
+def decode(forward: Forward, recursion: Recursion, spans: Spans) -> Output:
     matrices, shift = spans.transfers(forward)
     best, before = _messages(jnp.max, matrices)
 
@@ -120,7 +133,7 @@ def decode(forward: Route, route: Route, spans: Spans) -> Output:
     transitions = jnp.broadcast_to(spans.whole.weights.transitions, matrices.shape[1:])
     entering = jnp.take_along_axis(transitions, previous.T[..., None], 1)
     path = spans.join(
-        spans.run(route, entering, logspace.log(jax.nn.one_hot(states.T, before.shape[-1], dtype=best.dtype)))[
+        spans.run(recursion, entering, logspace.log(jax.nn.one_hot(states.T, before.shape[-1], dtype=best.dtype)))[
             2
         ].emissions
     )

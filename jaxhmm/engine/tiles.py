@@ -93,7 +93,8 @@ def _layout(loops: Loops, lattice: Lattice) -> Layout:
     block_bytes = max(rows, width**2 * semi_markov) * states * lanes * lattice.scores.emissions.dtype.itemsize
     longest = max(CHUNK_BYTES // block_bytes, -(-max(rows, states, 64) // width))
     blocks = -(-length // width)
-    chunks = -(-blocks // longest)
+    even = (n for n in range(longest, longest // 2, -1) if length % (n * width) == 0)  # these need no padded copy
+    chunks = -(-blocks // next(even, longest))
     return Layout(lanes, states, (chunks, -(-blocks // chunks), width))
 
 
@@ -152,7 +153,9 @@ def _run_tile(recursion: Recursion, loops: Loops, layout: Layout, lattice: Latti
 
     def convert(arrays: Any, function: Callable[..., Array]) -> Any:
         def one(path: Any, x: Array) -> Array:
-            return function(x, 2 if path[0].name in ("transitions", "arrivals") else 1, isinstance(arrays, Scores))
+            return function(
+                x, 2 if path[0].name in ("transitions", "arrivals", "entries") else 1, isinstance(arrays, Scores)
+            )
 
         return jax.tree.map_with_path(one, arrays)
 

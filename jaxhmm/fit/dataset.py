@@ -155,7 +155,7 @@ def add_up(function: Callable[..., tuple[Any, Any]], shared: Any, group: list[Pi
     """Like `Dataset.total`, for some pieces, in float64."""
     if not group:
         return np.zeros(0), None
-    results = sharding.to_host(pieces.run(function, shared, group))
+    results = sharding.to_host(list(pieces.run(function, shared, group)))
     values = np.zeros((sum(len(piece.rows) for piece in group), *results[0][0].shape[1:]))
     for piece, (found, _) in zip(group, results, strict=True):
         values[piece.rows] = found[: len(piece.rows)]

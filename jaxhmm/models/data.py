@@ -23,6 +23,9 @@ class Batch(NamedTuple):
     past: Any = None  # (..., lags, *event) the observations before the first
     extra: Any = None  # (..., ...) whatever else a task needs for each sequence
 
+    def map(self, function: Any) -> "Batch":
+        return Batch(*[None if x is None else function(x) for x in self])
+
     def map_positions(self, function: Any) -> "Batch":
         """Apply `function` to the arrays that have a time axis."""
         y, inputs, allowed = (None if x is None else function(x) for x in self[:3])

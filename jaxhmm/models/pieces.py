@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -24,6 +24,7 @@ ACCELERATOR_PIECE = 2**27
 SMALLEST_PIECE = 2**15  # anything less is done before another thread could start on it
 SHORT = 2**14  # a single sequence up to this length is padded to a power of 2, like those of a list
 SHORTEST_PADDED = 64
+ALIGNMENT = 64  # bytes
 
 
 class Piece(NamedTuple):
@@ -51,23 +52,23 @@ def _pool(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(cores(), "jaxhmm")
 
 
-def each(function: Callable[..., Any], shared: Any, items: Sequence[Any]) -> list[Any]:
+def each(function: Callable[..., Any], shared: Any, items: Sequence[Any]) -> Iterator[Any]:
     """`function(shared, item)` for each item: on threads if that helps, since a scan keeps one core busy."""
     if len(items) < 2 or jax.default_backend() != "cpu" or not checks.is_concrete(shared, items):
-        return [function(shared, item) for item in items]
+        return (function(shared, item) for item in items)
     x64, device = jax.enable_x64.value, jax.default_device.value
 
     def work(item: Any) -> Any:
         with jax.enable_x64(x64), jax.default_device(device):  # these settings belong to the caller's thread
             return jax.block_until_ready(function(shared, item))
 
-    return list(_pool(os.getpid()).map(work, items))
+    return _pool(os.getpid()).map(work, items)
 
 
 _over_shards = compiled(sharding.over_shards)
 
 
-def run(function: Callable[..., Any], shared: Any, pieces: Sequence[Piece]) -> list[Any]:
+def run(function: Callable[..., Any], shared: Any, pieces: Sequence[Piece]) -> Iterator[Any]:
     """The compiled `function(shared, batch)` for each piece: a tree with a row for each sequence, and one of sums."""
     return each(
         lambda shared, batch: _over_shards(function, sharding.of(batch.y), shared, batch),
@@ -82,52 +83,67 @@ def split(data: Batch | list[Batch], shape: Shape, whole: bool = False) -> list[
         return _split_list(data, shape)
     rank = data.y.ndim - shape.event_rank - 1
     count, length = math.prod(data.y.shape[:rank]), data.y.shape[rank]
-    flat = data if rank == 1 else jax.tree.map(lambda x: x.reshape(count, *x.shape[rank:]), data)
+    flat = data if rank == 1 else data.map(lambda x: x.reshape(count, *x.shape[rank:]))
     if (divided := sharding.of(flat.y)) and not whole:
         return [Piece(jax.device_put(flat, divided), range(count))]
     if whole or not count:
         return [Piece(flat, range(count))]
-    rows = _rows_per_piece(count, length, shape)
+    rows = _rows_per_piece(count, length, shape) if rank else 1
     padded = _padded_length(length) if not rank and length <= SHORT else length
-    if count % rows or padded != length:
+    if count % rows or (not rank and length <= SHORT):
         flat = flat._replace(lengths=np.full(count, length, np.int32) if flat.lengths is None else flat.lengths)
         flat = flat.map_positions(lambda x: grow(x, 1, padded))
+    if rows == count:
+        return [Piece(flat, range(count))]
     return [
-        Piece(jax.tree.map(lambda x, i=i: grow(x[i : i + rows], 0, rows), flat), range(i, min(i + rows, count)))
+        Piece(flat.map(lambda x, i=i: grow(x[i : i + rows], 0, rows)), range(i, min(i + rows, count)))
         for i in range(0, count, rows)
     ]
 
 
-def join(results: list[Any], data: Batch, shape: Shape) -> Any:
-    """The results for the pieces of an array, (B,) or (B, T, ...) each, in the shape of that array."""
+def join(results: Iterator[Any], pieces: list[Piece], data: Batch, shape: Shape) -> Any:
+    """The results for the pieces of an array, in the shape of that array."""
     *batch, length = data.y.shape[: data.y.ndim - shape.event_rank]
-    count = math.prod(batch)
-    on_host = checks.on_host(results)
+    count, first = math.prod(batch), next(results)
+    on_host = checks.on_host(first)
 
-    def merge(extent: tuple[int, ...], *parts: Any) -> Any:
-        if len(parts) == len(batch) == 1 and parts[0].shape[: len(extent)] == extent:
-            return parts[0]
-        if on_host:  # NumPy compiles nothing for each new shape
-            parts = tuple(np.asarray(x) for x in parts)
-        x = parts[0] if len(parts) == 1 else (np if on_host else jnp).concatenate(parts)
-        x = x[tuple(map(slice, extent))]
+    def finish(extent: tuple[int, ...], *parts: Any) -> Any:
+        x = parts[0] if len(parts) == 1 else jnp.concatenate(parts)
+        if len(batch) == 1 and x.shape[: len(extent)] == extent and not isinstance(x, np.ndarray):
+            return x
+        x = (np.asarray(x) if on_host else x)[tuple(map(slice, extent))]  # NumPy compiles nothing for each new shape
         x = x.reshape((*batch, *x.shape[1:]))
         return jax.device_put(x) if on_host else x
 
-    return map_results(functools.partial(merge, (count, length)), functools.partial(merge, (count,)), *results)
+    if on_host and len(pieces) > 1:  # each is copied as it comes, so that its memory serves the next
+        whole = jax.tree.map(lambda x: _aligned((count, *x.shape[1:]), x.dtype), first)
+        for piece, result in zip(pieces, itertools.chain([first], results), strict=True):
+            for target, part in zip(jax.tree.leaves(whole), jax.tree.leaves(result), strict=True):
+                target[piece.rows[0] : piece.rows[-1] + 1] = np.asarray(part)[: len(piece.rows)]
+        first = whole
+    return map_results(functools.partial(finish, (count, length)), functools.partial(finish, (count,)), first, *results)
 
 
-def unpack(results: list[Any], pieces: list[Piece]) -> list[Any]:
+def unpack(results: Iterator[Any], pieces: list[Piece]) -> list[Any]:
     """The results for the pieces of a list, as one for each sequence. They hold NumPy arrays unless traced."""
     unpacked = {}
-    for result, piece in zip(jax.device_get(results) if checks.is_concrete(results) else results, pieces, strict=True):
+    for result, piece in zip(results, pieces, strict=True):
         timed, structure = jax.tree.flatten(map_results(lambda _: True, lambda _: False, result))
-        leaves = list(zip(jax.tree.leaves(result), timed, strict=True))
+        leaves = list(
+            zip(jax.tree.leaves(jax.device_get(result) if checks.is_concrete(result) else result), timed, strict=True)
+        )
         for i, (row, length) in enumerate(zip(piece.rows, piece.batch.lengths, strict=False)):
             unpacked[row] = jax.tree.unflatten(
                 structure, [x[i, :length] if has_time else x[i] for x, has_time in leaves]
             )
     return [unpacked[row] for row in range(len(unpacked))]
+
+
+def _aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """An empty array that JAX can take over without a copy."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.empty(size + ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % ALIGNMENT :][:size].view(dtype).reshape(shape)
 
 
 def _split_list(sequences: list[Batch], shape: Shape) -> list[Piece]:
