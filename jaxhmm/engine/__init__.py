@@ -1,5 +1,6 @@
 """Inference on plain arrays, for scores that come from anywhere, such as a neural network."""
 
+from jaxhmm.engine.chain import Chain
 from jaxhmm.engine.dynamics import Dynamics
 from jaxhmm.engine.filtering import Filter, filter, smooth
 from jaxhmm.engine.inference import Posterior, Viterbi, log_prob, posterior, viterbi
@@ -8,6 +9,7 @@ from jaxhmm.engine.sampling import sample
 from jaxhmm.engine.stationary import stationary
 
 __all__ = [
+    "Chain",
     "Dynamics",
     "Filter",
     "Path",

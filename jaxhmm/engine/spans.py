@@ -124,7 +124,7 @@ def decode(forward: Forward, recursion: Recursion, spans: Spans) -> Output:
     matrices, shift = spans.transfers(forward)
     best, before = _messages(jnp.max, matrices)
 
-    def back(state: Array, inputs: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
+    def back(state: Array, inputs: tuple[Array, Array]) -> Any:
         previous = (inputs[0] + jnp.take_along_axis(inputs[1], state[:, None, None], 2)[..., 0]).argmax(1)
         return previous, (previous, state)
 
@@ -143,7 +143,7 @@ def decode(forward: Forward, recursion: Recursion, spans: Spans) -> Output:
 def _messages(add: Callable[..., Array], matrices: Array) -> tuple[Array, Array]:
     """The total weight, and the (B, C, K) message that enters each span. Any state will do before the first."""
 
-    def step(message: Array, matrix: Array) -> tuple[Array, tuple[Array, Array]]:
+    def step(message: Array, matrix: Array) -> Any:
         after = add(message[..., None] + matrix, 1)
         shift = logspace.finite(after.max(1))
         return after - shift[:, None], (shift, message)
