@@ -139,7 +139,7 @@ def _baseline(episodes: list[np.ndarray], size: int, deviation: float) -> np.nda
                 for cap in (1, 0.05)
             )
             close = np.clip(place + near, 0, 2 * span)
-            place = close[fits[close].argmax()] if tolerated[place] > tolerated.max() - CLEAR else fits.argmax()
+            place = int(close[fits[close].argmax()] if tolerated[place] > tolerated.max() - CLEAR else fits.argmax())
             template[place : place + span] += found
         drift += (span - place) * step
     return np.concatenate(drifts) - np.concatenate(drifts).mean()
