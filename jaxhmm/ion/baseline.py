@@ -66,10 +66,12 @@ def hum(residual: np.ndarray, sample_rate: float, mains: Mains | None) -> np.nda
     if mains is None or len(residual) < CYCLES * sample_rate / mains.frequency:
         return np.zeros(len(residual))
     size = round(CYCLES * sample_rate / mains.frequency)
-    blocks = _blocks(residual - np.nanmean(residual), size)
+    # The last block overlaps the one before, since a part of one would be fitted badly.
+    starts = np.minimum(np.arange(0, len(residual), size), len(residual) - size)
+    blocks = np.lib.stride_tricks.sliding_window_view(_centred(residual, np.nan), size)[starts]
     angles = 2 * np.pi * mains.frequency / sample_rate * mains.harmonics
     waves = np.exp(1j * np.outer(np.arange(size), angles))
-    phases = np.exp(1j * np.outer(size * np.arange(len(blocks)), angles))
+    phases = np.exp(1j * np.outer(starts, angles))
     envelope, fitted = np.zeros(phases.shape, complex), np.zeros(blocks.shape)
     for _ in range(SWEEPS):
         left = np.nan_to_num(blocks - fitted)
@@ -77,7 +79,7 @@ def hum(residual: np.ndarray, sample_rate: float, mains: Mains | None) -> np.nda
         terms = fft.dct(envelope, axis=0, norm="ortho")
         envelope = _truncate(terms, abs(terms) ** 2 / (2 * mains.floor / size + 1e-30), np.log(len(residual)))
         fitted = (envelope * phases).real @ waves.real.T - (envelope * phases).imag @ waves.imag.T
-    return fitted.ravel()[: len(residual)]
+    return np.append(fitted[:-1], fitted[-1, size * len(starts) - len(residual) :])
 
 
 def drift(residual: np.ndarray, sample_rate: float) -> np.ndarray:
@@ -112,8 +114,8 @@ def _floor(power: np.ndarray, centre: int, side: int) -> float:
     return float(np.mean([np.median(power[centre - side : centre]), np.median(power[centre : centre + side])]))
 
 
-def _centred(x: np.ndarray) -> np.ndarray:
-    return np.nan_to_num(x - np.nansum(x) / max((~np.isnan(x)).sum(), 1))
+def _centred(x: np.ndarray, fill: float = 0.0) -> np.ndarray:
+    return np.nan_to_num(x - np.nansum(x) / max((~np.isnan(x)).sum(), 1), nan=fill)
 
 
 def _blocks(x: np.ndarray, size: int) -> np.ndarray:

@@ -9,6 +9,7 @@ from jaxhmm.ion.chain import Chain
 
 PIECE = 2**13
 SOUGHT, REFINED = 16, 128  # the pieces of a long recording on which levels are sought, and then refined
+GLIMPSE = 5e-4  # seconds in which the hum hardly changes
 ROUNDS = 3
 SETTLED, UPSET = 0.03, 0.4  # changes of the baseline, in deviations of the noise
 
@@ -34,6 +35,11 @@ def decompose(
 
     tame = np.clip(y, *np.nanquantile(y, [1e-4, 1 - 1e-4], method="nearest"))
     mains, hum = fit_hum(tame)
+    if humming and len(y) > (size := max(int(sample_rate * GLIMPSE), 1)) * 100:
+        # Gating at about the mains' frequency hides them in the spectrum, and extra levels would then trace the hum.
+        other = fit_hum(starts.without_steps(tame, size))
+        if starts.is_sharper(tame - other[1], tame - hum, size):
+            mains, hum = other
     rise = starts.rise_time(tame - hum)
     survey = starts.survey(y - hum, cuts, sample_rate, rise, drifting)
     drift = survey.drift

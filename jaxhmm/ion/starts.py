@@ -68,11 +68,28 @@ def noise(y: np.ndarray, lag: int = 1) -> float:
     return float(np.quantile(differences, 0.3)) / (np.sqrt(2) * special.ndtri(0.65)) if len(differences) else 0.0
 
 
+def without_steps(y: np.ndarray, size: int) -> np.ndarray:
+    """`y` rebuilt from the small differences between its means over `size` samples."""
+    slopes = np.diff(_means(y, size))
+    kept = np.flatnonzero(abs(slopes) <= 4 * np.median(np.nan_to_num(abs(slopes))))
+    if not len(kept):
+        return y
+    slopes = np.interp(np.arange(len(slopes)), kept, slopes[kept])
+    return _spread(np.cumsum(np.append(0, slopes - slopes.mean())), size, len(y))
+
+
+def is_sharper(y: np.ndarray, other: np.ndarray, size: int) -> bool:
+    """Whether the means of `y` over `size` samples have a clearly sharper histogram than those of `other`."""
+    y, other = _means(y, size), _means(other, size)
+    deviation = max(noise(y), QUIETEST)
+    return bool(np.isfinite(y).sum() > 100 and _entropy(y, deviation) < _entropy(other, deviation) - CLEAR / 2)
+
+
 def survey(y: np.ndarray, cuts: np.ndarray, sample_rate: float, rise: float, drifting: bool) -> Survey:
     """The finest scale at which the histogram is clearly not Gaussian; or failing that, the least Gaussian."""
     best, found = -np.inf, None
     for scale in SCALES:
-        means = y[: len(y) // scale * scale].reshape(-1, scale).mean(1)
+        means = _means(y, scale)
         if found is not None and np.isfinite(means).sum() < 200:
             break
         deviation = max(noise(means, int(np.ceil(2 * rise / scale)) if rise > FILTERED else 1), QUIETEST)
@@ -157,6 +174,10 @@ def _drift(y: np.ndarray, size: int, deviation: float) -> np.ndarray:
     quick, speeds = _spread(offsets, size // AGILITY, len(y)), abs(np.diff(offsets, append=offsets[-1]))
     gain = _entropy(y - slow, deviation) - _entropy(y - quick, deviation)
     return quick if gain > CLEAR and np.median(speeds) > 0.6 * speeds.mean() else slow
+
+
+def _means(y: np.ndarray, size: int) -> np.ndarray:
+    return y[: len(y) // size * size].reshape(-1, size).mean(1)
 
 
 def _spread(values: np.ndarray, size: int, length: int) -> np.ndarray:

@@ -65,6 +65,13 @@ def test_hard_recordings(rates, options, least):
     assert accuracy(result.path, made.open_channels) > least
 
 
+def test_hum_under_gating_of_its_own_frequency():
+    made = ion.simulate(LENGTH, 2.5 * RATE, [[0, 100], [200, 0]], noise=0.05, hum=0.3)
+    result = ion.idealize(made.current, 2.5 * RATE)
+    assert result.amplitudes == pytest.approx([0, 1], abs=0.02)
+    assert result.hum.std() == pytest.approx(0.224, abs=0.01)
+
+
 def test_sublevel_with_unequal_noise(rng):
     truth = simulate([[0, 60, 30], [100, 0, 100], [40, 60, 0]], (0, 1, 2)).open_channels
     amplitudes, noise = np.array([-4.0, -1.2, 0.0]), np.array([0.5, 0.25, 0.15])
