@@ -20,6 +20,13 @@ def tolerance(request):
         yield 1e-10 if request.param == "float64" else 3e-5
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _release_compiled_code():
+    """Each compiled kernel takes a memory mapping, of which a process may have only so many."""
+    yield
+    jax.clear_caches()
+
+
 @pytest.fixture
 def float32():
     with jax.enable_x64(False):

@@ -78,7 +78,7 @@ def test_a_prior_is_imagined_data(start, y):
     moves = np.histogram2d(states[:, :-1].ravel(), states[:, 1:].ravel(), 2)[0] + prior.transitions
     np.testing.assert_allclose(fit.model.transitions, moves / moves.sum(1, keepdims=True))
     np.testing.assert_allclose(fit.model.emissions.mean[0], (y[states == 0].sum() - 300) / ((states == 0).sum() + 200))
-    ascent = jh.fit_gradient(start, y, allowed=states, prior=prior, tolerance=1e-7)
+    ascent = jh.fit_gradient(start, y, allowed=states, prior=prior, optimizer=optax.lbfgs(), tolerance=1e-7)
     assert_trees_close(ascent.model, fit.model, atol=1e-4)
     assert ascent.log_probs.max() == pytest.approx(fit.log_probs[-1])
 

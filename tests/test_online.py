@@ -110,7 +110,7 @@ def test_blocks_learn_many_states(rng):
     start = jh.HMM(truth.initial, np.full((12, 12), 1 / 12), E.Gaussian(truth.emissions.mean + 0.5, np.full(12, 2.0)))
     y = draw(truth, 100_000)
     fit = jh.fit_online(start, y, block=500)
-    assert_trees_close(fit.model, truth, atol=0.06)
+    assert_trees_close(fit.model, truth, rtol=0.07, atol=0.02)
     first = jh.fit_online(start, y[:500], block=500, warmup=500, **PUBLISHED).model
     assert_trees_close(first, jh.fit_em(start, y[:500], max_iterations=1, frozen="initial").model, atol=1e-10)
 

@@ -10,7 +10,7 @@ import jaxhmm as jh
 
 ROOT = Path(jh.__file__).parent
 LAYERS = [
-    ["__version__", "checks", "compiling", "files", "linear", "progress"],
+    ["__version__", "checks", "compiling", "files", "linear", "progress", "threads"],
     ["engine"],
     ["constraints", "special"],
     ["parameters"],

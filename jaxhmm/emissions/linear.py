@@ -80,6 +80,11 @@ class LinearGaussian(Emission):
         new = new if covariance.ndim == 3 else new.sum(0)
         return self.from_matrices(slopes + step, (new + new.swapaxes(-1, -2)) / 2)
 
+    def updated(self, weight: Array, statistics: Any, free: Self, least: Any) -> Self:
+        """`least` is meant for a mean and a variance. Slopes and a covariance need more observations."""
+        _, coordinates, regressors = self.matrices()[0].shape
+        return super().updated(weight, statistics, free, least * (coordinates + regressors - 1))
+
     def rebase(self, weight: Array, statistics: Any, new: Self) -> tuple[Array, Array, Array]:
         root, inverse = self._roots()
         squares, crossed = _moved(statistics, product("kef,kfq->keq", inverse, new.matrices()[0] - self.matrices()[0]))

@@ -6,12 +6,12 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.flatten_util import ravel_pytree
 
 from jaxhmm import engine, frames, parameters, progress
-from jaxhmm.fit.coordinates import Chart
+from jaxhmm.fit.coordinates import Chart, flatten, unflatten
 from jaxhmm.fit.dataset import Dataset, require_possible
 from jaxhmm.fit.frozen import Frozen, independent, num_parameters
 from jaxhmm.fit.prior import Prior
@@ -49,20 +49,21 @@ def standard_errors(
         model = parameters.cast(model, np.float64)
         dataset = Dataset(model, y, lengths, inputs, allowed)
         chart = Chart.around(model, dataset, frozen, prior)
-        zero, unravel = ravel_pytree(chart.zeros())
-        chosen = np.flatnonzero(np.concatenate([x.ravel() for x in independent(chart.origin, chart.free)]))
+        zeros = chart.zeros()
+        zero = flatten(zeros)
+        chosen = np.flatnonzero(flatten(independent(chart.origin, chart.free)))
         if len(chosen) > MOST_PARAMETERS:
             raise ValueError(
                 f"standard errors take up to {MOST_PARAMETERS} free parameters, got {len(chosen)}; freeze some"
             )
 
         def gradient(index: Any, step: float) -> np.ndarray:
-            log_probs, _, found, _ = chart.evaluate(unravel(step * (np.arange(len(zero)) == index)), dataset)
-            require_possible(log_probs)
-            return np.concatenate([x.ravel() for x in jax.tree.leaves(found)])[chosen]
+            point = chart.evaluate(unflatten(step * (np.arange(len(zero)) == index), zeros), dataset)
+            require_possible(point.log_probs)
+            return flatten(point.gradient)[chosen]
 
         def quantities(values: Array) -> Any:
-            moved = frames.release(chart.model(unravel(zero.at[chosen].set(values)))[0])
+            moved = frames.release(chart.model(unflatten(jnp.asarray(zero).at[chosen].set(values), zeros))[0])
             return eqx.filter(moved, eqx.is_inexact_array) if of is None else of(moved)
 
         rows = [

@@ -1,6 +1,6 @@
 """The objective of gradient methods, in unconstrained coordinates that are free of the data's units."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -15,6 +15,14 @@ from jaxhmm.fit.frozen import Frozen, free_mask
 from jaxhmm.fit.prior import Prior
 from jaxhmm.models import Model, tasks
 from jaxhmm.models.data import Batch
+
+
+class Point(NamedTuple):
+    offsets: Any
+    log_probs: np.ndarray  # of each sequence
+    total: float  # with the log-prior
+    gradient: Any
+    weight: np.ndarray  # of each state
 
 
 class Chart(eqx.Module):
@@ -56,14 +64,25 @@ class Chart(eqx.Module):
             jnp.zeros((), self.origin.dtype) if self.prior is None else self.prior.log_density(self.model(offsets)[0])
         )
 
-    def evaluate(self, offsets: Any, dataset: Dataset) -> tuple[np.ndarray, float, Any, np.ndarray]:
-        """Each sequence's log-likelihood, the log-posterior, its gradient, and each state's weight."""
+    def evaluate(self, offsets: Any, dataset: Dataset) -> Point:
         log_probs, (gradient, weight) = dataset.total(differentiate, (self, offsets))
         log_prior, slope = self.prior_terms(offsets)
-        return log_probs, log_probs.sum() + log_prior, jax.tree.map(np.add, gradient, slope), weight
+        return Point(offsets, log_probs, log_probs.sum() + log_prior, jax.tree.map(np.add, gradient, slope), weight)
 
     def prior_terms(self, offsets: Any) -> tuple[Any, Any]:
         return (0.0, self.zeros()) if self.prior is None else jax.device_get(_prior_terms(self, offsets))
+
+
+def flatten(tree: Any) -> np.ndarray:
+    """Offsets or a gradient, as one float64 vector."""
+    return np.concatenate([np.ravel(x) for x in jax.tree.leaves(tree)], dtype=float)
+
+
+def unflatten(vector: Any, like: Any) -> Any:
+    leaves, structure = jax.tree.flatten(like)
+    edges = np.cumsum([0, *(x.size for x in leaves)])
+    parts = (vector[edges[i] : edges[i + 1]].reshape(x.shape).astype(x.dtype) for i, x in enumerate(leaves))
+    return jax.tree.unflatten(structure, parts)
 
 
 def differentiate(point: tuple[Chart, Any], batch: Batch) -> tuple[Array, Any]:

@@ -9,13 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxhmm import checks, frames, progress
+from jaxhmm import checks, frames
 from jaxhmm.compiling import compiled
-from jaxhmm.fit import stopping
+from jaxhmm.fit import lbfgs, stopping
 from jaxhmm.fit.coordinates import Chart, differentiate
-from jaxhmm.fit.dataset import Dataset, add_up, require_possible
+from jaxhmm.fit.dataset import Dataset, add_up
 from jaxhmm.fit.frozen import Frozen, num_parameters
 from jaxhmm.fit.prior import Prior
+from jaxhmm.fit.record import Record
 from jaxhmm.fit.result import Fit, describe
 from jaxhmm.models import Model, sharding
 from jaxhmm.models.data import Batch
@@ -45,7 +46,7 @@ def fit_gradient(
     learning rate means the same on any data, and weight decay pulls towards the start.
 
     Args:
-        optimizer: An optax optimiser. The default is L-BFGS, or for minibatches Adam with a falling rate.
+        optimizer: An optax optimiser. The default is SciPy's L-BFGS, or for minibatches Adam with a falling rate.
         batch_size: Step after each random minibatch of about this many sequences. If `y` is `Batches`, those are
             the minibatches. An iteration then scores all the data, and steps through them once.
         key: Shuffles the minibatches. Without one, the order is the same in each call.
@@ -58,35 +59,26 @@ def fit_gradient(
         if dataset.streamed:
             raise ValueError("batch_size does not go with Batches, whose items are the minibatches")
     stochastic = dataset.streamed or batch_size is not None
-    optimizer = _default(stochastic) if optimizer is None else optimizer
-    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+    if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(f"optimizer must be an optax optimiser, such as optax.adam(0.05), got {optimizer!r}")
     chart = Chart.around(model, dataset, frozen, prior)
-    ascent = _Ascent(optimizer, chart, dataset)
-    rng = np.random.default_rng(0 if key is None else np.asarray(jax.random.bits(key, (4,), jnp.uint32)))
+    record = Record(dataset, max_iterations, tolerance, progress_bar)
+    if optimizer is None and not stochastic:
+        lbfgs.ascend(chart, dataset, record)
+    else:
+        rng = np.random.default_rng(0 if key is None else np.asarray(jax.random.bits(key, (4,), jnp.uint32)))
+        ascent = _Ascent(optimizer or _adam(), chart, dataset)
+        while not record.is_done(point := chart.evaluate(ascent.offsets, dataset)):
+            if not stochastic:
+                ascent.step(point.total, point.gradient, next(dataset.groups()), 1.0)
+                continue
+            for group in filter(None, dataset.groups() if batch_size is None else dataset.shuffled(batch_size, rng)):
+                ascent.step_on(group, len(point.log_probs))
 
-    watch, failure = stopping.Watch(dataset.count, dataset.dtype, tolerance), None
-    for iteration in progress.track(range(max_iterations), max_iterations, "gradient ascent", progress_bar):
-        log_probs, total, gradient, weight = chart.evaluate(ascent.offsets, dataset)
-        slope = float(np.sqrt(sum(np.square(x, dtype=float).sum() for x in jax.tree.leaves(gradient)))) / dataset.count
-        if not iteration:
-            require_possible(log_probs)
-        elif not np.isfinite(total + slope):
-            failure = f"the optimiser diverged after {iteration} iterations; try a lower learning rate"
-            break
-        if total >= max(watch.log_probs, default=-np.inf):
-            best, unvisited = ascent.offsets, weight < stopping.NO_WEIGHT
-        if watch.ascent_is_done(total, slope):
-            break
-        if not stochastic:
-            ascent.step(total, gradient, next(dataset.groups()), 1.0)
-            continue
-        for group in filter(None, dataset.groups() if batch_size is None else dataset.shuffled(batch_size, rng)):
-            ascent.step_on(group, len(log_probs))
-
-    arrays, collapsed = jax.device_get(_model_at(chart, best))
+    watch, unvisited = record.watch, record.best.weight < stopping.NO_WEIGHT
+    arrays, collapsed = jax.device_get(_model_at(chart, record.best.offsets))
     fitted = frames.release(eqx.combine(jax.device_put(arrays), chart.origin))
-    message = describe(failure or watch.reason(), unvisited, collapsed)
+    message = describe(record.failure or watch.reason(), unvisited, collapsed)
     count = num_parameters(model, frozen)
     return Fit(fitted, np.array(watch.log_probs), watch.converged, message, unvisited, collapsed, count)
 
@@ -115,10 +107,10 @@ class _Ascent:
 
 
 @functools.cache
-def _default(stochastic: bool) -> Any:
+def _adam() -> Any:
     import optax
 
-    return optax.adam(lambda step: 0.1 / (1 + step / 50)) if stochastic else optax.lbfgs()
+    return optax.adam(lambda step: 0.1 / (1 + step / 50))
 
 
 @compiled

@@ -3,9 +3,7 @@
 import functools
 import itertools
 import math
-import os
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +16,7 @@ from jaxhmm.engine.calls import map_results
 from jaxhmm.engine.tiles import LANES, lanes_for
 from jaxhmm.models import sharding
 from jaxhmm.models.data import Batch, stack_batches
+from jaxhmm.threads import cores, in_threads
 
 CPU_PIECE = 2**20  # positions times states: a piece's arrays then stay near the cache
 ACCELERATOR_PIECE = 2**27
@@ -43,26 +42,11 @@ class Shape(NamedTuple):
     width: int  # numbers held for each position and state
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-@functools.cache
-def _pool(process: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(cores(), "jaxhmm")
-
-
 def each(function: Callable[..., Any], shared: Any, items: Sequence[Any]) -> Iterator[Any]:
-    """`function(shared, item)` for each item: on threads if that helps, since a scan keeps one core busy."""
+    """`function(shared, item)` for each item: on threads if that helps."""
     if len(items) < 2 or jax.default_backend() != "cpu" or not checks.is_concrete(shared, items):
         return (function(shared, item) for item in items)
-    x64, device = jax.enable_x64.value, jax.default_device.value
-
-    def work(item: Any) -> Any:
-        with jax.enable_x64(x64), jax.default_device(device):  # these settings belong to the caller's thread
-            return jax.block_until_ready(function(shared, item))
-
-    return _pool(os.getpid()).map(work, items)
+    return in_threads(lambda item: jax.block_until_ready(function(shared, item)), items)
 
 
 _over_shards = compiled(sharding.over_shards)

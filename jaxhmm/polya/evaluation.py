@@ -11,6 +11,7 @@ from jaxhmm.polya.batches import NEAR
 from jaxhmm.polya.examples import ENOUGH, SITE, Examples, has_flanks
 from jaxhmm.polya.model import SiteModel
 from jaxhmm.polya.peaks import RADIUS, find_peaks
+from jaxhmm.threads import in_threads
 
 FLANK = 150  # a site competes with the positions this near it, and false calls are counted this near a control
 SLACK = 5  # sites are told from controls by the best score this near
@@ -76,7 +77,7 @@ def _scores_and_peaks(model: SiteModel, codes: np.ndarray) -> tuple[np.ndarray, 
         return np.stack([_about(x.reshape(part.shape), FLANK) for x in (scores, peaks)])
 
     parts = np.array_split(windows, -(-windows.size // tape.LENGTH))
-    scores, peaks = np.concatenate(list(tape.in_threads(work, parts)), 1)
+    scores, peaks = np.concatenate(list(in_threads(work, parts)), 1)
     return scores, peaks
 
 

@@ -7,10 +7,11 @@ import numpy as np
 from jax import Array
 
 from jaxhmm import progress
-from jaxhmm.polya import bases, tape
+from jaxhmm.polya import bases
 from jaxhmm.polya.examples import HALF
 from jaxhmm.polya.scorer import Scorer, Weights
 from jaxhmm.polya.topology import Topology
+from jaxhmm.threads import in_threads
 
 BATCH = 128
 PRIOR = 40.0  # how many observations the next lower order counts for in each context
@@ -44,7 +45,7 @@ def expected_counts(weights: Weights, anchor: int, codes: np.ndarray) -> Weights
     batches = zip(
         np.resize(windows, (len(real) // BATCH, BATCH, windows.shape[1])), real.reshape(-1, BATCH), strict=True
     )
-    counts = tape.in_threads(lambda batch: jax.device_get(_counts(anchor, weights, *batch)), batches)
+    counts = in_threads(lambda batch: jax.device_get(_counts(anchor, weights, *batch)), batches)
     return jax.tree.map(lambda *x: np.sum(x, 0, float), *counts)
 
 

@@ -15,6 +15,7 @@ from jaxhmm.polya import bases, tape
 from jaxhmm.polya.elements import find_elements
 from jaxhmm.polya.peaks import find_peaks
 from jaxhmm.polya.scorer import Scorer, Weights
+from jaxhmm.threads import in_threads
 
 
 class Element(NamedTuple):
@@ -112,7 +113,7 @@ class SiteModel:
             return [scores[start : start + min(count, tape.LENGTH)] for start, count in spans]
 
         runs = tape.pack(parts, lambda part: len(part[0]) - part[1] + room)
-        scores = np.concatenate([piece for pieces in tape.in_threads(work, runs) for piece in pieces])
+        scores = np.concatenate([piece for pieces in in_threads(work, runs) for piece in pieces])
         return np.split(scores, np.cumsum([len(text) for text in texts[:-1]], dtype=int))
 
 

@@ -13,6 +13,7 @@ from jaxhmm.polya.elements import find_elements
 from jaxhmm.polya.model import SiteModel
 from jaxhmm.polya.readers import Interval, Record, with_intervals
 from jaxhmm.polya.scorer import Scorer
+from jaxhmm.threads import in_threads
 
 STRANDS = {"both": "+-", "plus": "+", "minus": "-"}
 
@@ -89,7 +90,7 @@ def scan(
         parts = ((record, _disjoint(found, strands)) for record, found in with_intervals(records, regions))
     runs = tape.pack(_stretches(parts, room + peaks.RADIUS), lambda stretch: len(stretch.text) + room)
     work = functools.partial(_block, scorer, strands, model.checked_threshold(threshold), elements)
-    return tape.in_threads(work, runs)
+    return in_threads(work, runs)
 
 
 def _disjoint(intervals: list[Interval], strands: str) -> list[tuple[int, int, str]]:

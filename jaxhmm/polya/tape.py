@@ -4,10 +4,7 @@ Records are joined into a tape, with enough room between them that none sees ano
 overlapping tiles of one size.
 """
 
-import collections
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 import jax
@@ -18,11 +15,9 @@ from jaxhmm.polya import bases
 from jaxhmm.polya.scorer import Scorer
 
 Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 TILE, NETWORK_TILE = 2**14, 2**12  # a tile's intermediate arrays stay in a core's cache
 LENGTH = 2**19  # of a tape, which is one thread's share of the work at a time
-MOST_THREADS = 8  # by then reading the file is the slower part
 
 
 def join(texts: Sequence[str], room: int) -> tuple[np.ndarray, np.ndarray]:
@@ -51,29 +46,6 @@ def pack(items: Iterable[Item], size: Callable[[Item], int]) -> Iterator[list[It
             run, filled = [], 0
     if run:
         yield run
-
-
-def in_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """`map` on several cores, which reads only a few items ahead."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    threads = min(cores, MOST_THREADS)
-    x64, device = jax.enable_x64.value, jax.default_device.value
-
-    def work(item: Item) -> Result:
-        with jax.enable_x64(x64), jax.default_device(device):  # these settings belong to the caller's thread
-            return function(item)
-
-    pending: collections.deque[Future[Result]] = collections.deque()
-    pool = ThreadPoolExecutor(threads)
-    try:
-        for item in items:
-            pending.append(pool.submit(work, item))
-            if len(pending) > 2 * threads:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 # Horner's rule waits on its last product, so twice the vector width is nearly twice the speed where a CPU has it.

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxhmm import checks, parameters
+from jaxhmm import checks, parameters, threads
 from jaxhmm.engine.tiles import LANES
 from jaxhmm.fit.frozen import Frozen, free_mask
 from jaxhmm.fit.online import anchoring, blocks, learner, processes, stream
@@ -160,7 +160,7 @@ def advance(state: State, batch: Batch, filter: bool, history: bool) -> tuple[St
     options = Options(state.free, state.hold_unvisited, state.schedule.update_every > 1, filter, bool(history))
     shared, work = (_without_sizes(state.schedule), options), (state.learners, state.clock, batch, sizes)
 
-    parts = min(pieces.cores(), groups // LANES) if checks.is_concrete(work) and jax.default_backend() == "cpu" else 1
+    parts = min(threads.cores(), groups // LANES) if checks.is_concrete(work) and jax.default_backend() == "cpu" else 1
     if parts > 1:
         work, size = jax.device_get(work), -(-groups // parts)
         rows = [

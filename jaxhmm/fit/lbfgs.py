@@ -1,0 +1,41 @@
+"""The default optimiser. Its line search runs on the host, so it needs no compilation and uses every core."""
+
+import numpy as np
+
+from jaxhmm.fit import stopping
+from jaxhmm.fit.coordinates import Chart, flatten, unflatten
+from jaxhmm.fit.dataset import Dataset
+from jaxhmm.fit.record import Record
+
+
+def ascend(chart: Chart, dataset: Dataset, record: Record) -> None:
+    from scipy.optimize import minimize
+
+    latest = chart.evaluate(chart.zeros(), dataset)
+    done = record.is_done(latest)
+
+    def loss(vector: np.ndarray) -> tuple[float, np.ndarray]:
+        nonlocal latest
+        if not np.array_equal(vector, flatten(latest.offsets)):
+            latest = chart.evaluate(unflatten(vector, latest.offsets), dataset)
+        slope = flatten(latest.gradient)
+        if not np.isfinite(latest.total + slope.sum()):  # a wall, from which the search backs away
+            return 1 - record.best.total / dataset.count, np.zeros_like(vector)
+        return -latest.total / dataset.count, -slope / dataset.count
+
+    def note(_: np.ndarray) -> None:
+        nonlocal done
+        if done := record.is_done(latest):
+            raise StopIteration
+
+    limits = {"ftol": 0, "gtol": 0, "maxiter": np.inf, "maxfun": np.inf, "maxls": 12}
+    while not done:  # it gives up when its memory misleads it, and then starts afresh
+        before = record.best.total
+        minimize(loss, flatten(record.best.offsets), jac=True, method="L-BFGS-B", callback=note, options=limits)
+        if not done and record.best.total <= before:
+            break
+    # Rounding now hides any gain, so the remaining iterations stay where they are.
+    for _ in range(record.limit if record.watch.tolerance is None else stopping.WINDOW + 1):
+        done = done or record.is_done(record.best)
+    if not done:
+        record.failure = "no step raises the likelihood, although its gradient is not small; try float64"
