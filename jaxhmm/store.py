@@ -83,6 +83,7 @@ def extra(path: PathLike) -> dict[str, Any]:
 
 
 def _encode(value: Any, name: str, arrays: dict[str, np.ndarray]) -> Any:
+    value = value.item() if isinstance(value, np.integer | np.bool_) else value  # an option, not a parameter
     if eqx.is_array(value):
         arrays[name] = np.asarray(value)
         return {"array": name}

@@ -103,11 +103,11 @@ def test_mass_beyond_the_longest_duration_is_carried_by_the_tail():
 def test_censored_segments_enter_the_m_step():
     """Sequences are little longer than a segment, so taking their last ones as complete would bias the law."""
     emissions = jh.emissions.Gaussian([0.0, 4.0], 1.0)
-    truth = jh.HSMM([0.5, 0.5], 1 - np.eye(2), D.NegativeBinomial([9.0, 5.0], [4.0, 2.0], 20), emissions)
-    y = jax.vmap(lambda key: truth.sample(key, 14).observations)(jax.random.split(jax.random.key(0), 3000))
-    start = truth.replace(durations=D.NegativeBinomial([3.0, 3.0], [1.0, 1.0], 20))
+    truth = jh.HSMM([0.5, 0.5], 1 - np.eye(2), D.Poisson([9.0, 5.0], 20), emissions)
+    y = jax.vmap(lambda key: truth.sample(key, 14).observations)(jax.random.split(jax.random.key(0), 512))
+    start = truth.replace(durations=D.Poisson([3.0, 3.0], 20))
     fit = jh.fit_em(start, y, tolerance=1e-6)
     assert fit.converged
     assert np.diff(fit.log_probs).min() > -1e-8
-    assert_trees_close(fit.model.durations, truth.durations, rtol=0.15)
+    assert_trees_close(fit.model.durations, truth.durations, rtol=0.05)
     assert fit.log_probs[-1] == pytest.approx(jh.fit_gradient(start, y, tolerance=1e-6).log_probs.max(), abs=1e-3)

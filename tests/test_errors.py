@@ -45,6 +45,7 @@ CASES = {
     r"allowed must be states": scored("Gaussian", Y, allowed=[0, 1, 2, 0]),
     r"lengths must be whole numbers from 0": lambda: MODEL.log_prob(np.zeros((2, 4)), [4, 5]),
     r"not an iterator": lambda: jh.fit_em(MODEL, iter([Y])),
+    r"one sequence of vectors or a batch": lambda: jh.initialize(jax.random.key(0), np.ones((9, 2)), states=2),
     r"no observations": lambda: jh.fit_em(MODEL, Y * np.nan),
     r"frozen names 'means'": lambda: jh.fit_em(MODEL, Y, frozen="means"),
     r"same families and shapes": lambda: jh.fit_em([MODEL, two_levels("hsmm")], Y),

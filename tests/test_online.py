@@ -74,7 +74,9 @@ def test_an_hsmm_learns_its_durations(float32):
     truth = jh.HSMM([0.5, 0.5], 1 - np.eye(2), jh.durations.Table(law), E.Gaussian([0.0, 2.0], [1.0, 1.0]))
     flat = jh.durations.Table(np.tile([0, *[1 / 6] * 6], (2, 1)))
     fit = jh.fit_online(
-        jh.HSMM([0.5, 0.5], 1 - np.eye(2), flat, E.Gaussian([-1.0, 3.0], [2.0, 2.0])), draw(truth, 10**6)
+        jh.HSMM([0.5, 0.5], 1 - np.eye(2), flat, E.Gaussian([-1.0, 3.0], [2.0, 2.0])),
+        draw(truth, 10**6),
+        update_every=10,
     )
     assert_trees_close(fit.model, truth, atol=0.02)
 

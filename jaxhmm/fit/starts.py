@@ -85,6 +85,13 @@ def _template(kind: Any, states: int, y: Any, lengths: Any, inputs: Any) -> Emis
     listed = isinstance(y, list | tuple) and len(y) > 0 and not np.isscalar(y[0])
     arrays = [np.asarray(checks.numbers("y", sharding.to_host(x))) for x in (y if listed else [y])]
     rank = max(x.ndim for x in arrays) + listed
+    if rank == 2 and not listed and lengths is None and arrays[0].shape[0] > arrays[0].shape[1]:
+        scalar = isinstance(kind, type) and getattr(kind, "vectors", None) is False
+        if (kind is None or getattr(kind, "vectors", True) is None) or (scalar and arrays[0].shape[1] == 1):
+            raise ValueError(
+                f"y of shape {arrays[0].shape} could be one sequence of vectors or a batch of short ones: for vectors, "
+                "pass [y]; for one column, y.ravel(); for a batch, list(y)"
+            )
     kind = (MultivariateGaussian if rank > 2 else Gaussian) if kind is None else kind
     kinds = kind if isinstance(kind, Sequence) else [kind]
     if not all(isinstance(x, type) and issubclass(x, Emission) for x in kinds):

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import jaxhmm as jh
+from jaxhmm import threads
 from jaxhmm.cli import main
 from jaxhmm.polya import tape, tracks
 from jaxhmm.polya.scanning import Block, Stretch
@@ -216,7 +217,7 @@ def test_a_scan_reads_only_a_little_ahead(arabidopsis, float32, monkeypatch):
     monkeypatch.setattr(tape, "LENGTH", 1000)
     numbers = iter(range(10_000))
     next(jh.polya.scan(arabidopsis, (jh.polya.Record(str(i), "ACGT" * 250) for i in numbers)))
-    assert next(numbers) <= 2 * tape.MOST_THREADS + 1
+    assert next(numbers) <= 2 * threads.cores() + 1
 
 
 def test_a_closed_pipe_ends_quietly(excerpt_path, tmp_path):

@@ -93,6 +93,8 @@ def init(
     The options are those of `fit_online`. `num_inputs` is P, for a family of your own that takes covariates.
     """
     model.read([])
+    counts = streams, warmup, average, update_every, block  # NumPy's integers would be traced as arrays
+    streams, warmup, average, update_every, block = jax.tree.map(lambda x: np.asarray(x).tolist(), counts)
     if model.varying:
         raise ValueError("online EM needs transitions that do not vary")
     if block is not None:
