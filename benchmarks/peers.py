@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -65,6 +66,7 @@ def dynamax(model: jh.HMM, y: jax.Array, parallel: bool = False) -> Calls:
 def hmmlearn_model(model: jh.HMM, iterations: int = 1) -> Any:
     from hmmlearn.hmm import GaussianHMM
 
+    logging.getLogger("hmmlearn").setLevel(logging.ERROR)
     peer = GaussianHMM(model.num_states, implementation="scaling", init_params="", n_iter=iterations, tol=-np.inf)
     laws = (np.asarray(x, float) for x in (model.initial, model.transitions))
     peer.startprob_, peer.transmat_ = (x / x.sum(-1, keepdims=True) for x in laws)

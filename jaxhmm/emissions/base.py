@@ -88,7 +88,7 @@ class Emission(Parameters):
 
     def supports(self, y: Any) -> Any:
         """Which entries of a NumPy or JAX array can be observations."""
-        return (y > -np.inf) & (y < np.inf)
+        return checks.namespace(y).isfinite(y)
 
     def is_missing(self, y: Any) -> Any:
         """Which entries of a NumPy or JAX array are missing."""

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jaxhmm.engine import spans
 from jaxhmm.engine.lattice import Lattice, Scale, Scores, Weights
-from jaxhmm.engine.loops import Loops, fastest, larger
+from jaxhmm.engine.loops import ROWS_PER_PASS, Loops, fastest, larger
 from jaxhmm.engine.tiles import Output, over_tiles, transformable
 
 
@@ -89,7 +89,7 @@ def _decode(loops: Loops, weights: Weights, scores: Scores, transfer: bool = Fal
     def best_state(values: Array, weights: Array, durations: Array) -> tuple[Array, Array, Array]:
         best, label = _best(loops, values, weights, labels)
         state = len(never) - 1 - label
-        return best, state, _pick(durations, state)
+        return best, state, _pick(durations, state) if size else one[0]
 
     def forward(carry: Any, position: Scores) -> Any:
         previous, durations, ring, scale = carry
@@ -106,8 +106,8 @@ def _decode(loops: Loops, weights: Weights, scores: Scores, transfer: bool = Fal
 
     def backward(carry: Any, inputs: Any) -> Any:
         (state, left, is_end), (position, (previous, durations)) = carry, inputs
-        column = jnp.take_along_axis(transitions(position), state[None, None], 1, mode="clip")[:, 0]
-        _, before, duration = best_state(previous, column, one if durations is None else durations)
+        column = _pick(transitions(position).swapaxes(0, 1), state)
+        _, before, duration = best_state(previous, column, durations)
         begins = left == 1
         ends = begins if size else before != state
         return (jnp.where(begins, before, state), jnp.where(begins, duration, left - 1), ends), Scores(
@@ -131,7 +131,10 @@ def _decode(loops: Loops, weights: Weights, scores: Scores, transfer: bool = Fal
 
 
 def _pick(rows: Array, index: Array) -> Array:
-    return jnp.take_along_axis(rows, index[None], 0, mode="clip")[0]
+    """Each lane's own row. Among a few, selecting is faster than a gather, which is not vectorised."""
+    if len(rows) > ROWS_PER_PASS or len(index) == 1:
+        return jnp.take_along_axis(rows, jnp.expand_dims(index, tuple(range(rows.ndim - 1))), 0, mode="clip")[0]
+    return functools.reduce(lambda picked, i: jnp.where(index == i, rows[i], picked), range(len(rows)), rows[0])
 
 
 def _fastest(lattice: Lattice, lengths: Array | None) -> Output:
