@@ -8,6 +8,7 @@ import numpy as np
 port, processes, index = map(int, sys.argv[1:])
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_enable_x64", True)
+jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update("jax_num_cpu_devices", 4 // processes)
 if processes > 1:
     jax.distributed.initialize(f"127.0.0.1:{port}", processes, index, coordinator_bind_address=f"127.0.0.1:{port}")

@@ -21,8 +21,12 @@ def tolerance(request):
 
 
 @pytest.fixture(autouse=True, scope="module")
-def _release_compiled_code():
-    """Each compiled kernel takes a memory mapping, of which a process may have only so many."""
+def _compiler(request):
+    """Compiling is most of the tests' time, so only modules marked `optimised` get machine code as users do.
+
+    It is released after each, since a kernel takes a memory mapping, of which a process may have only so many.
+    """
+    jax.config.update("jax_disable_most_optimizations", request.node.get_closest_marker("optimised") is None)
     yield
     jax.clear_caches()
 

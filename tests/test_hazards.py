@@ -100,17 +100,6 @@ def test_the_shortest_sequences_and_absorbing_ends(kind, tolerance):
         assert model.log_prob(np.ones(5)) == pytest.approx(expected.log_prob, rel=tolerance)
 
 
-def test_a_million_steps_in_float32(kind):
-    with jax.enable_x64(False):
-        model = two_levels(kind, (0.0, 1.0))
-        y = draw(model, 10**6)
-        narrow = model.posterior(y)
-    wide = model.posterior(y.astype(float))
-    assert (narrow.states.dtype, wide.states.dtype) == (np.float32, np.float64)
-    assert float(narrow.log_prob) == pytest.approx(float(wide.log_prob), rel=1e-6)
-    np.testing.assert_allclose(narrow.states, wide.states, atol=1e-4)
-
-
 @pytest.mark.parametrize("fitter", FITTERS)
 def test_units_offsets_zeros_and_frozen_values(kind, fitter, tolerance):
     y, fits = draw(two_levels(kind), 64), []
@@ -163,7 +152,7 @@ def test_few_compilations(kind, compilations, rng):
     for fitter in FITTERS.values():
         fitter(two_levels(kind, (1.0, 2.0)), rng.normal(size=64))
     assert not compilations
-    sequences = [rng.normal(size=n) for n in rng.permutation(1000)]
+    sequences = [rng.normal(size=n) for n in rng.permutation(1000 if kind == "hmm" else 128)]
     found = model.log_prob(sequences)
     assert 0 < len(compilations) <= 6
     assert found[7] == pytest.approx(

@@ -13,7 +13,9 @@ from hypothesis import strategies as st
 import jaxhmm as jh
 from jaxhmm.engine import spans, tiles
 from tests import oracles
-from tests.builders import KINDS, draw, laws, random_model
+from tests.builders import KINDS, draw, laws, random_model, two_levels
+
+pytestmark = pytest.mark.optimised
 
 seeds = st.integers(0, 2**32 - 1)
 sparsity = st.sampled_from([0.0, 0.3, 0.6])
@@ -182,3 +184,15 @@ def test_many_states_in_a_batch(rng):
     np.testing.assert_allclose(moves.sum(1), sum(x.states[:-1].sum(0) for x in expected))
     np.testing.assert_allclose(moves.diagonal(), (found.states - found.ends).sum((0, 1)), atol=1e-12)
     np.testing.assert_allclose(slope.final * model.final, sum(x.states[-1] for x in expected), atol=1e-12)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_million_steps_in_float32(kind):
+    with jax.enable_x64(False):
+        model = two_levels(kind, (0.0, 1.0))
+        y = draw(model, 10**6)
+        narrow = model.posterior(y)
+    wide = model.posterior(y.astype(float))
+    assert (narrow.states.dtype, wide.states.dtype) == (np.float32, np.float64)
+    assert float(narrow.log_prob) == pytest.approx(float(wide.log_prob), rel=1e-6)
+    np.testing.assert_allclose(narrow.states, wide.states, atol=1e-4)

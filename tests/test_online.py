@@ -15,6 +15,8 @@ from jaxhmm.fit import steps
 from jaxhmm.models.data import Batch
 from tests.builders import FAMILIES, KINDS, E, assert_trees_close, draw, random_model, sticky, two_levels
 
+pytestmark = pytest.mark.optimised
+
 TRUTH = jh.HMM([0.5, 0.5], [[0.95, 0.05], [0.3, 0.7]], E.Gaussian([0.0, 1.0], 0.5))
 START = jh.HMM([0.5, 0.5], [[0.7, 0.3], [0.5, 0.5]], E.Gaussian([-0.5, 0.5], 2.0))
 PUBLISHED = {"average": False, "hold_unvisited": False}

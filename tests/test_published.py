@@ -39,7 +39,7 @@ def test_fetal_lamb(data_folder):
 
 
 def test_muskox(data_folder):
-    """The durations' shapes were not published, so they are fitted with all else held."""
+    """The durations' shapes were not published, so they are taken from the fit."""
     y = np.genfromtxt(data_folder / "classic/muskox_step.csv", skip_header=1, max_rows=1000)
     mean, deviation = np.array([4.408, 55.516, 306.505]), np.array([3.148, 50.337, 331.539])
     model = jh.HSMM(
@@ -48,14 +48,8 @@ def test_muskox(data_folder):
         jh.durations.NegativeBinomial([2.545, 2.660, 5.542], [1.0, 1.0, 1.0], max_duration=[11, 11, 14]),
         jh.emissions.Gamma(mean, (mean / deviation) ** 2),
     )
-    published = jh.fit_em(model, y, frozen=["transitions", "emissions", "durations.mean"], tolerance=1e-3)
-    assert -published.log_probs[-1] == pytest.approx(4654.764, abs=0.05)
-    start = jh.initialize(
-        KEY,
-        y,
-        states=3,
-        emissions=jh.emissions.Gamma,
-        durations=model.durations.replace(mean=np.full(3, 3.0)),
-        stationary=True,
-    )
-    assert -jh.fit_em(start, y, max_iterations=1500).log_probs[-1] <= 4654.764 + 0.01
+    broad = model.durations.replace(mean=np.full(3, 3.0))
+    fit = jh.fit_em(jh.initialize(KEY, y, states=3, emissions=jh.emissions.Gamma, durations=broad, stationary=True), y)
+    assert -fit.log_probs[-1] <= 4654.764 + 0.0005  # the published figure has three decimals
+    published = model.replace(durations=model.durations.replace(shape=fit.model.durations.shape))
+    assert -jh.fit_em(published, y, max_iterations=1).log_probs[0] == pytest.approx(4654.764, abs=0.05)

@@ -132,11 +132,15 @@ def _aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
 
 def _split_list(sequences: list[Batch], shape: Shape) -> list[Piece]:
     lengths = np.array([len(x.y) for x in sequences], np.int32)
+    order = np.argsort(lengths, kind="stable").tolist()
+    groups = {
+        padded: list(rows) for padded, rows in itertools.groupby(order, lambda i: _padded_length(int(lengths[i])))
+    }
+    for shorter, longer in itertools.pairwise(list(groups)):
+        if len(groups[shorter]) * longer * shape.states * shape.width <= CPU_PIECE:  # padding is cheaper than compiling
+            groups[longer] += groups.pop(shorter)
     pieces = []
-    for padded, group in itertools.groupby(
-        np.argsort(lengths, kind="stable").tolist(), lambda i: _padded_length(int(lengths[i]))
-    ):
-        members = list(group)
+    for padded, members in groups.items():
         size = _rows_per_piece(power_of_two(len(members)), padded, shape)
         for start in range(0, len(members), size):
             rows = members[start : start + size]
