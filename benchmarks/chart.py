@@ -19,7 +19,7 @@ if __name__ == "__main__":
         range(2, 5), ({"marker": "|", "color": "k", "s": 150}, {"marker": "o"}, {"marker": "x"}), strict=True
     ):
         ax.scatter(
-            [float(row[column].split()[0].strip("*")) for row in rows],
+            [float(row[column].partition(" ")[0] or "nan") for row in rows],
             np.arange(len(rows)),
             label=header[column],
             **style,
