@@ -88,9 +88,9 @@ def test_other_families_and_a_stationary_start(name):
     truth = dataclasses.replace(sticky(FAMILIES[name]()), initial="stationary")
     y = draw(truth, 40_000)
     start = dataclasses.replace(truth, transitions=[[0.8, 0.2], [0.2, 0.8]])
-    fit = jh.fit_online(start, y, warmup=200, update_every=10)
+    fit = jh.fit_online(start, y, update_every=10)
     assert fit.model.stationary
-    np.testing.assert_allclose(fit.log_probs[:50], start.filter(y[:50]).log_probs, atol=1e-12)
+    np.testing.assert_allclose(fit.log_probs[:20], start.filter(y[:20]).log_probs, atol=1e-12)
     assert_trees_close(fit.model, truth, rtol=0.1, atol=0.06)
 
 
