@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 from jax.scipy.special import log_ndtr
 
-from jaxhmm import checks, special
+from jaxhmm import special
 from jaxhmm.constraints import NON_NEGATIVE, POSITIVE
 from jaxhmm.durations.parametric import Parametric, limit_field
 from jaxhmm.engine import logspace
@@ -33,10 +33,6 @@ class Poisson(Parametric):
     rate: Array = parameter(NON_NEGATIVE)
     max_duration: tuple[int, ...] = limit_field()
     shift: int = eqx.field(default=1, static=True)
-
-    def check_shapes(self) -> None:
-        checks.count("shift", self.shift)
-        super().check_shapes()
 
     @classmethod
     def like(cls, mean: np.ndarray, max_duration: int) -> Self:
@@ -61,10 +57,6 @@ class NegativeBinomial(Parametric):
     shape: Array = parameter(POSITIVE)
     max_duration: tuple[int, ...] = limit_field()
     shift: int = eqx.field(default=1, static=True)
-
-    def check_shapes(self) -> None:
-        checks.count("shift", self.shift)
-        super().check_shapes()
 
     @classmethod
     def like(cls, mean: np.ndarray, max_duration: int) -> Self:

@@ -28,12 +28,14 @@ class Parametric(Duration):
         """(K, n) the log-probabilities of lasting `steps`, which are (1, n): 0, 1, ..., n - 1."""
 
     def check_shapes(self) -> None:
+        shift = getattr(self, "shift", 1)
+        checks.count("shift", shift)
         arrays = {name: x for name, x in parameters.fields(self).items() if eqx.is_array(x)}
         for name, value in arrays.items():
             checks.shape(name, value, (self.num_states,) if value is not jax.tree.leaves(self)[0] else ("K",))
         limits = np.array(self.max_duration)
         checks.shape("max_duration", limits, (1,), (self.num_states,))
-        least = max(getattr(self, "shift", 1), 1)
+        least = max(shift, 1)
         checks.require(
             "max_duration", limits, (limits >= least) & (limits <= MAX_DURATION), f"be from {least} to {MAX_DURATION}"
         )

@@ -132,11 +132,9 @@ def decode(forward: Forward, recursion: Recursion, spans: Spans) -> Output:
     _, (previous, states) = lax.scan(back, last, (before.swapaxes(0, 1), matrices), reverse=True)
     transitions = jnp.broadcast_to(spans.whole.weights.transitions, matrices.shape[1:])
     entering = jnp.take_along_axis(transitions, previous.T[..., None], 1)
-    path = spans.join(
-        spans.run(recursion, entering, logspace.log(jax.nn.one_hot(states.T, before.shape[-1], dtype=best.dtype)))[
-            2
-        ].emissions
-    )
+    leaving = logspace.log(jax.nn.one_hot(states.T, before.shape[-1], dtype=best.dtype))
+    _, _, found = spans.run(recursion, entering, leaving)
+    path = spans.join(found.emissions)
     return shift + best, None, Scores(path, (path > 0) & (path != jnp.pad(path[:, 1:], ((0, 0), (0, 1)))))
 
 
