@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxhmm import checks
+from jaxhmm.engine.deferred import Deferred
 from jaxhmm.engine.dynamics import Dynamics
 from jaxhmm.engine.lattice import Scores
 
@@ -35,7 +36,8 @@ def call(
     function: Callable[..., Any], dynamics: Dynamics, scores: Scores, lengths: Any, *own: Any, spare_matrices: int = 0
 ) -> Any:
     """`function(dynamics, scores, lengths, *own)` on a flat batch. Arrays in `own` start with the batch's axes."""
-    shape, states = jnp.shape(scores.emissions), len(dynamics.log_initial)
+    deferred = isinstance(scores.emissions, Deferred)
+    shape, states = scores.emissions.shape if deferred else jnp.shape(scores.emissions), len(dynamics.log_initial)
     if len(shape) < 2 or shape[-1] != states:
         raise ValueError(f"log_emissions must have shape (..., T, {states}), got {shape}")
     if scores.segment_ends is not None:
@@ -52,7 +54,9 @@ def call(
     for name in ("log_initial", "log_transitions", "log_durations", "log_tail", "log_final"):
         if (x := getattr(dynamics, name)) is not None and checks.is_concrete(x):
             checks.require(name, x, x < jnp.inf, "be finite or -inf")
-    return _flat(function, dynamics, scores, lengths, own)
+    return (_flat if deferred else _compiled_flat)(
+        function, dynamics, scores, lengths, own
+    )  # its function holds tracers
 
 
 def settle(total: Array, scores: Scores, lengths: Array | None) -> Array:
@@ -63,7 +67,6 @@ def settle(total: Array, scores: Scores, lengths: Array | None) -> Array:
     return jnp.where(lengths == 0, 0, total) + jnp.where(invalid, jnp.nan, 0).astype(total.dtype)
 
 
-@jax.jit(static_argnums=0)
 def _flat(function: Callable[..., Any], dynamics: Dynamics, scores: Scores, lengths: Array | None, own: Any) -> Any:
     *shape, length, states = scores.emissions.shape
     batch = math.prod(shape)
@@ -91,3 +94,6 @@ def _flat(function: Callable[..., Any], dynamics: Dynamics, scores: Scores, leng
     arguments = scores, lengths, *own
     results = function(dynamics, *arguments) if moves is None else jax.vmap(alone)(moves, arguments)
     return map_results(lambda x: restore(x[:, :length]), restore, results)
+
+
+_compiled_flat = jax.jit(_flat, static_argnums=0)

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxhmm.engine import logspace
+from jaxhmm.engine.domains import Logs
 from jaxhmm.engine.dynamics import Dynamics
 from jaxhmm.engine.fusion import CHUNK_BYTES, fuse_transformable
 from jaxhmm.engine.lattice import Scores, Weights
@@ -61,7 +62,7 @@ class Process(NamedTuple):
         return jnp.where(position.active, aged, before)
 
     def moves(self, loops: Loops) -> Transitions:
-        return Transitions(loops, Weights(self.start[0], None, self.transitions))
+        return Transitions(Logs(loops), Weights(self.start[0], None, self.transitions))
 
 
 def prepare(dynamics: Dynamics, scores: Scores, lengths: Array | None) -> tuple[Process, Position]:

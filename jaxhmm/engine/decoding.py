@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jaxhmm.engine import spans
 from jaxhmm.engine.lattice import Lattice, Scale, Scores, Weights
-from jaxhmm.engine.loops import ROWS_PER_PASS, Loops, fastest, larger
+from jaxhmm.engine.loops import Loops, fastest, larger, pick
 from jaxhmm.engine.tiles import Output, over_tiles, transformable
 
 
@@ -67,16 +67,9 @@ def _best(loops: Loops, values: Array, weights: Array, labels: Array) -> tuple[A
     return best, label.astype(jnp.int32)
 
 
-def _over_positions(loops: Loops, step: Any, carry: Any, inputs: Any, reverse: bool = False) -> Any:
-    def chunk(carry: Any, inputs: Any) -> Any:
-        return loops.scan(lambda carry, block: loops.scan(step, carry, block, reverse), carry, inputs, reverse)
-
-    return loops.sweep(chunk, carry, inputs, reverse)
-
-
 def _decode(loops: Loops, weights: Weights, scores: Scores, transfer: bool = False) -> Any:
     """With `transfer`, just the scale and the best log-weight of each last state of a Markov model."""
-    never = jnp.full_like(scores.emissions[0, 0, 0], -jnp.inf)
+    never = jnp.full_like(weights.initial, -jnp.inf)
     one = jnp.ones_like(never, jnp.int32)
     size = 0 if weights.durations is None else len(weights.closing) - 1
     table = Unrolled.of(weights.durations, size) if size else None
@@ -89,12 +82,14 @@ def _decode(loops: Loops, weights: Weights, scores: Scores, transfer: bool = Fal
     def best_state(values: Array, weights: Array, durations: Array) -> tuple[Array, Array, Array]:
         best, label = _best(loops, values, weights, labels)
         state = len(never) - 1 - label
-        return best, state, _pick(durations, state) if size else one[0]
+        return best, state, pick(durations, state) if size else one[0]
 
     def forward(carry: Any, position: Scores) -> Any:
         previous, durations, ring, scale = carry
         trace = None if transfer else (previous, durations if ring else None)
         starts = jnp.where(position.first, weights.initial, loops.max(jnp.add, previous, transitions(position)))
+        # Maxima pass over a NaN.
+        scale = scale._replace(error=scale.error + loops.sum(lambda x: jnp.where(x == x, 0, x), position.emissions))
         if table is None:
             scale, emissions = scale.absorb(loops, starts, position.emissions)
             return (starts + emissions, durations, None, scale), trace
@@ -106,7 +101,7 @@ def _decode(loops: Loops, weights: Weights, scores: Scores, transfer: bool = Fal
 
     def backward(carry: Any, inputs: Any) -> Any:
         (state, left, is_end), (position, (previous, durations)) = carry, inputs
-        column = _pick(transitions(position).swapaxes(0, 1), state)
+        column = pick(transitions(position).swapaxes(0, 1), state)
         _, before, duration = best_state(previous, column, durations)
         begins = left == 1
         ends = begins if size else before != state
@@ -115,8 +110,8 @@ def _decode(loops: Loops, weights: Weights, scores: Scores, transfer: bool = Fal
         )
 
     ring = Ring(jnp.broadcast_to(never, (size, *never.shape)), jnp.int32(0), never, one) if size else None
-    (last, durations, ring, scale), trace = _over_positions(
-        loops, forward, (never, one, ring, Scale.start(never)), scores
+    (last, durations, ring, scale), trace = loops.over_positions(
+        forward, (never, one, ring, Scale.start(never)), scores
     )
     closing = weights.closing
     if transfer:
@@ -126,15 +121,8 @@ def _decode(loops: Loops, weights: Weights, scores: Scores, transfer: bool = Fal
         closing = jnp.zeros_like(last) if scores.segment_ends is None else scores.segment_ends[-1, -1, -1]
     best, state, left = best_state(last, closing, durations)
     start = state, left, jnp.ones_like(state, bool)
-    _, path = _over_positions(loops, backward, start, (scores._replace(emissions=None, segment_ends=None), trace), True)
+    _, path = loops.over_positions(backward, start, (scores._replace(emissions=None, segment_ends=None), trace), True)
     return scale.restore(best), None, path
-
-
-def _pick(rows: Array, index: Array) -> Array:
-    """Each lane's own row. Among a few, selecting is faster than a gather, which is not vectorised."""
-    if len(rows) > ROWS_PER_PASS or len(index) == 1:
-        return jnp.take_along_axis(rows, jnp.expand_dims(index, tuple(range(rows.ndim - 1))), 0, mode="clip")[0]
-    return functools.reduce(lambda picked, i: jnp.where(index == i, rows[i], picked), range(len(rows)), rows[0])
 
 
 def _fastest(lattice: Lattice, lengths: Array | None) -> Output:

@@ -10,12 +10,14 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxhmm import checks
-from jaxhmm.engine import causal, logspace
+from jaxhmm.engine import causal, logspace, markov_linear, rescaled
 from jaxhmm.engine.calls import Untimed, call, settle
 from jaxhmm.engine.causal import Position, Process
+from jaxhmm.engine.deferred import computed
 from jaxhmm.engine.dynamics import Dynamics
-from jaxhmm.engine.lattice import Scores
-from jaxhmm.engine.loops import PLAIN, Loops
+from jaxhmm.engine.lattice import Lattice, Scores, Weights
+from jaxhmm.engine.loops import PLAIN, Loops, fastest
+from jaxhmm.engine.tiles import over_tiles, transformable
 
 SMOOTHING_CELLS = 2**21  # what a block of fixed-lag smoothing stores
 
@@ -57,7 +59,32 @@ def smooth(dynamics: Dynamics, log_emissions: ArrayLike, lengths: ArrayLike | No
     )
 
 
+@jax.custom_jvp
 def _filter(dynamics: Dynamics, scores: Scores, lengths: Array | None, state: Array | None) -> Filter:
+    arguments = dynamics, scores, lengths, state
+    if dynamics.log_durations is not None or dynamics.log_transitions.ndim > 2:
+        return _filter_logs(*arguments)
+    # No later proof would do: `state` must hold every weight that the next call's data could favour.
+    return lax.cond(rescaled.needs_no_proof(dynamics.log_transitions), _filter_linear, _filter_logs, *arguments)
+
+
+_filter.defjvp(lambda primals, tangents: jax.jvp(_filter_logs, primals, tangents))
+
+
+def _filter_linear(dynamics: Dynamics, scores: Scores, lengths: Array | None, state: Array | None) -> Filter:
+    start = dynamics.log_initial[None] if state is None else state[:, 0].astype(dynamics.log_initial.dtype)
+    lattice = Lattice(Weights(start, None, dynamics.log_transitions[None]), scores)
+    _, after, (states, predicted, _, log_probs, _) = _filter_tiles(lattice, lengths)
+    window = after.initial if lengths is None else jnp.where(lengths[:, None] > 0, after.initial, start)
+    log_probs += settle(jnp.zeros_like(log_probs[:, 0]), scores, lengths)[:, None]
+    return Filter(log_probs, states, predicted, Untimed(window[:, None]))
+
+
+_filter_tiles = transformable(lambda *x: over_tiles(markov_linear.filter, fastest(), *x), markov_linear.filter)
+
+
+def _filter_logs(dynamics: Dynamics, scores: Scores, lengths: Array | None, state: Array | None) -> Filter:
+    scores = computed(scores)
     process, positions = causal.prepare(dynamics, scores, lengths)
     window = process.start if state is None else jnp.moveaxis(state, 0, -1).astype(process.start.dtype)
     window = jnp.broadcast_to(window, (*window.shape[:2], len(scores.emissions)))

@@ -86,11 +86,11 @@ def viterbi(
 
 
 def _log_prob(dynamics: Dynamics, scores: Scores, lengths: Array | None) -> Array:
-    return settle(log_likelihood(_lattice(dynamics, scores), lengths), scores, lengths)
+    return settle(log_likelihood(lattice_of(dynamics, scores), lengths), scores, lengths)
 
 
 def _posterior(dynamics: Dynamics, scores: Scores, lengths: Array | None) -> Posterior:
-    total, _, found = posteriors(_lattice(dynamics, scores), lengths)
+    total, _, found = posteriors(lattice_of(dynamics, scores), lengths)
     total = settle(total, scores, lengths)
     if dynamics.in_progress:
         found = jax.tree.map(lambda x: jnp.add(*jnp.split(x, 2, -1)), found)
@@ -99,9 +99,9 @@ def _posterior(dynamics: Dynamics, scores: Scores, lengths: Array | None) -> Pos
 
 
 def _viterbi(dynamics: Dynamics, scores: Scores, lengths: Array | None) -> Viterbi:
-    lattice = _lattice(dynamics, scores, width=1)
+    lattice = lattice_of(dynamics, scores, width=1)
     best, _, found = decode(lattice, lengths)
-    for x in jax.tree.leaves(lattice):  # maxima pass over a NaN
+    for x in jax.tree.leaves((lattice.weights, lattice.scores._replace(emissions=None))):  # maxima pass over a NaN
         best = jnp.where(jnp.isnan(x).reshape(len(x), -1).any(1), jnp.nan, best)
     best, path, states = settle(best, scores, lengths), found.emissions - 1, len(dynamics.log_initial)
     if dynamics.in_progress:
@@ -110,7 +110,7 @@ def _viterbi(dynamics: Dynamics, scores: Scores, lengths: Array | None) -> Viter
     return Viterbi(jnp.where(exists, path, -1), exists & found.segment_ends, best)
 
 
-def _lattice(dynamics: Dynamics, scores: Scores, width: int | None = None) -> Lattice:
+def lattice_of(dynamics: Dynamics, scores: Scores, width: int | None = None) -> Lattice:
     if dynamics.in_progress:
         dynamics, scores = dynamics.with_first_segment_apart(), jax.tree.map(lambda x: jnp.tile(x, 2), scores)
     weights = dynamics.weights(width)

@@ -27,10 +27,11 @@ class Weights(NamedTuple):
 class Scores(NamedTuple):
     """Log-weights of each position, or the posteriors that are derivatives by them."""
 
-    emissions: Any  # (T, K)
+    emissions: Any  # (T, K), or Deferred
     segment_ends: Any = None  # (T, K)
     arrivals: Any = None  # (T, K, K): transitions into each position, in place of constant ones
     first: Any = None  # (T,): where the sequence starts, once sequences are aligned at their ends
+    uniforms: Any = None  # (T,): for drawing a path
 
 
 class Lattice(NamedTuple):

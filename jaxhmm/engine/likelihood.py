@@ -5,38 +5,41 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from jaxhmm.engine import dense, logspace, markov, semimarkov, spans, wide
+from jaxhmm.engine import logspace, markov, markov_linear, rescaled, semimarkov, spans, wide
+from jaxhmm.engine.domains import Linear, Logs
 from jaxhmm.engine.lattice import Lattice, Scale, Scores, Weights
 from jaxhmm.engine.loops import FUSED, Loops, fastest
 from jaxhmm.engine.spans import Spans
 from jaxhmm.engine.tiles import Output, over_tiles, transformable
 
 
-def _forward(loops: Loops, weights: Weights, scores: Scores, keep: bool) -> tuple[Scale, Array, Any]:
+def log_forward(loops: Loops, weights: Weights, scores: Scores, keep: bool) -> tuple[Scale, Array, Any]:
     """The scale, the log-weights of the last segment, and the trace if it is to be kept."""
     recursion: Any = markov if weights.durations is None else semimarkov
 
     def chunk(carry: Any, positions: Scores) -> Any:
-        carry, trace = recursion.forward(loops, weights, carry, positions)
+        carry, trace = recursion.forward(Logs(loops), weights, carry, positions)
         return carry, trace if keep else None
 
-    never = jnp.full_like(scores.emissions[0, 0, 0], -jnp.inf)
-    carry, trace = loops.sweep(chunk, recursion.start(weights, never), scores)
+    carry, trace = loops.sweep(chunk, recursion.start(weights, jnp.full_like(weights.initial, -jnp.inf)), scores)
     last = carry.open + weights.closing
     return carry.scale, last if scores.segment_ends is None else last + scores.segment_ends[-1, -1, -1], trace
 
 
-def _backward(loops: Loops, weights: Weights, scores: Scores, last: Array, trace: Any, count: bool) -> Any:
-    recursion: Any = markov if weights.durations is None else semimarkov
+def _backward(
+    linear: bool, loops: Loops, weights: Weights, scores: Scores, last: Array, trace: Any, count: bool
+) -> Any:
+    recursion: Any = semimarkov if weights.durations is not None else markov_linear if linear else markov
+    domain, weights = (Linear(loops), jax.tree.map(jnp.exp, weights)) if linear else (Logs(loops), weights)
     counted = weights._replace(closing=None) if count else Weights(weights.initial, None)
     zeros = jax.tree.map(lambda x: jnp.zeros((*x.shape[:-1], last.shape[-1]), x.dtype), counted)
     carry, posteriors = loops.sweep(
-        lambda carry, inputs: recursion.backward(loops, weights, carry, *inputs, count),
+        lambda carry, inputs: recursion.backward(domain, weights, carry, *inputs, count),
         recursion.finish(last, zeros),
-        (scores, trace),
+        (scores._replace(emissions=None, segment_ends=None), trace),
         reverse=True,
     )
     return carry.counts._replace(closing=last), posteriors
@@ -44,13 +47,12 @@ def _backward(loops: Loops, weights: Weights, scores: Scores, last: Array, trace
 
 def _recursion(task: str, linear: bool, loops: Loops, weights: Weights, scores: Scores) -> Output:
     """`task` is "total", "posteriors" or "counts"."""
-    forward, backward = (dense.forward, dense.backward) if linear else (_forward, _backward)
-    scale, last, trace = forward(loops, weights, scores, task != "total")
+    scale, last, trace = (rescaled.forward if linear else log_forward)(loops, weights, scores, task != "total")
     axes = tuple(range(last.ndim - 1))
     total = scale.restore(logspace.total(last, axes))
     if task == "total":
         return total, None, None
-    counts, found = backward(loops, weights, scores, logspace.shares(last, axes), trace, task == "counts")
+    counts, found = _backward(linear, loops, weights, scores, logspace.shares(last, axes), trace, task == "counts")
     if found.segment_ends is not None:
         found = found._replace(segment_ends=found.segment_ends.at[-1, -1, -1].set(found.emissions[-1, -1, -1]))
     return total, counts, found
@@ -63,18 +65,13 @@ def _route(task: str, linear: bool, lattice: Lattice, lengths: Array | None) -> 
     count = 1 if linear and on_cpu else spans.count_for(lattice)  # spans gain a CPU nothing over the linear scan
     if count == 1:
         return over_tiles(recursion, fastest(), lattice, lengths)
-    forward, parts = (
-        functools.partial(dense.forward if linear else _forward, keep=False),
-        Spans.of(lattice, lengths, count),
-    )
+    forward = functools.partial(rescaled.forward if linear else log_forward, keep=False)
+    parts = Spans.of(lattice, lengths, count)
     return spans.total(forward, parts) if task == "total" else spans.expect(forward, recursion, parts)
 
 
 def _fastest(task: str, lattice: Lattice, lengths: Array | None) -> Output:
-    linear, exact = (functools.partial(_route, task, x, lattice, lengths) for x in (True, False))
-    if lattice.weights.durations is not None or lattice.weights.transitions is None:
-        return exact()
-    return lax.cond(dense.applies(lattice.weights.transitions), linear, exact)
+    return rescaled.or_logs(functools.partial(_route, task), lattice, lengths)
 
 
 _total, posteriors, _counts = (

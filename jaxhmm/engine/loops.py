@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxhmm.engine import logspace
+from jaxhmm.engine.deferred import computed
 from jaxhmm.engine.fusion import fuse
 from jaxhmm.linear import product
 
@@ -69,9 +70,12 @@ class Loops:
         """(K, K, B) the sum of the outer products of the rows of two arrays (N, K, B)."""
         return product("nib,njb->ijb", left, right)
 
-    def draw(self, log_weights: Array, uniform: Array) -> Array:
+    def relative(self, log_weights: Array) -> Array:
+        """The weights over the largest of them."""
+        return jnp.exp(log_weights - logspace.finite(self.max(same, log_weights)))
+
+    def draw(self, weights: Array, uniform: Array) -> Array:
         """A row, with a chance in proportion to its weight, for a `uniform` in (0, 1]."""
-        weights = jnp.exp(log_weights - logspace.finite(self.max(same, log_weights)))
         threshold = uniform * self.sum(same, weights)
         before = jnp.concatenate([jnp.zeros_like(weights[:1]), self.running_sum(weights[:-1])])
         rows = jnp.arange(len(weights), dtype=weights.dtype)
@@ -95,6 +99,14 @@ class Loops:
     def sweep(self, chunk: Callable[..., Any], carry: Any, xs: Any, reverse: bool = False) -> Any:
         """The outermost scan, whose step holds all the other loops."""
         return self.scan(chunk, carry, xs, reverse)
+
+    def over_positions(self, step: Callable[..., Any], carry: Any, xs: Any, reverse: bool = False) -> Any:
+        """A sweep of arrays (chunks, blocks, positions, ...), with nothing to do but a `step` at each position."""
+
+        def chunk(carry: Any, xs: Any) -> Any:
+            return self.scan(lambda carry, block: self.scan(step, carry, block, reverse), carry, xs, reverse)
+
+        return self.sweep(chunk, carry, xs, reverse)
 
 
 class FusedLoops(Loops):
@@ -127,7 +139,7 @@ class FusedLoops(Loops):
     def sweep(self, chunk: Callable[..., Any], carry: Any, xs: Any, reverse: bool = False) -> Any:
         # XLA copies the whole of a loop's array if it has an axis of size 1, so those are dropped and put back.
         def step(carry: Any, rows: Any) -> Any:
-            carry, ys = fuse(chunk)(carry, jax.tree.map(lambda row, x: row.reshape(x.shape[1:]), rows, xs))
+            carry, ys = fuse(chunk)(carry, computed(jax.tree.map(lambda row, x: row.reshape(x.shape[1:]), rows, xs)))
             shapes.append(jax.eval_shape(same, ys))
             return carry, jax.tree.map(jnp.squeeze, ys)
 
@@ -143,6 +155,13 @@ PLAIN, FUSED = Loops(), FusedLoops()
 
 def fastest() -> Loops:
     return FUSED if jax.default_backend() == "cpu" else PLAIN
+
+
+def pick(rows: Array, index: Array) -> Array:
+    """Each lane's own row. Among a few, selecting is faster than a gather, which is not vectorised."""
+    if len(rows) > ROWS_PER_PASS or len(index) == 1:
+        return jnp.take_along_axis(rows, jnp.expand_dims(index, tuple(range(rows.ndim - 1))), 0, mode="clip")[0]
+    return functools.reduce(lambda picked, i: jnp.where(index == i, rows[i], picked), range(len(rows)), rows[0])
 
 
 def _count(rows: Rows) -> int:

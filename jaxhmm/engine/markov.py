@@ -6,14 +6,15 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxhmm.engine import logspace
+from jaxhmm.engine.domains import Logs
 from jaxhmm.engine.lattice import Scale, Scores, Weights
-from jaxhmm.engine.loops import Loops, same
+from jaxhmm.engine.loops import same
 from jaxhmm.engine.product import Factor, share
 from jaxhmm.engine.transitions import Matrix, Transitions
 
 
 class Forward(NamedTuple):
-    open: Array  # the log-filter
+    open: Array  # the filter
     scale: Scale
 
 
@@ -23,12 +24,12 @@ class Backward(NamedTuple):
     counts: Weights
 
 
-def start(weights: Weights, never: Array) -> Forward:
-    return Forward(never, Scale.start(never))
+def start(weights: Weights, nothing: Array) -> Forward:
+    return Forward(nothing, Scale.start(nothing))
 
 
-def forward(loops: Loops, weights: Weights, carry: Forward, chunk: Scores) -> tuple[Forward, Any]:
-    transitions = Transitions(loops, weights)
+def forward(domain: Logs, weights: Weights, carry: Forward, chunk: Scores) -> tuple[Forward, Any]:
+    loops, transitions = domain.loops, Transitions(domain, weights)
 
     def step(carry: Forward, position: Scores) -> Any:
         predicted = transitions.starts(carry.open, position)
@@ -42,9 +43,9 @@ def finish(last: Array, counts: Weights) -> Backward:
     return Backward(last, last, counts)
 
 
-def backward(loops: Loops, weights: Weights, carry: Backward, chunk: Scores, trace: Any, count: bool) -> Any:
+def backward(domain: Logs, weights: Weights, carry: Backward, chunk: Scores, trace: Any, count: bool) -> Any:
     """The carry at the chunk's start, and its posteriors; without counts, those of a change of state too."""
-    transitions = Transitions(loops, weights)
+    loops, transitions = domain.loops, Transitions(domain, weights)
     diagonal = jnp.eye(len(carry.states), dtype=bool)[..., None]
 
     def split(matrix: Matrix) -> tuple[Factor, Array]:

@@ -1,9 +1,10 @@
 """Drawing a segmentation from the posterior.
 
-The forward pass draws, for each position and state, how long a segment that ends there has lasted. The walk back
-then draws only states, so memory is O(T K).
+For a semi-Markov model the forward pass draws, for each position and state, how long a segment that ends there has
+lasted. The walk back then draws only states, so memory is O(T K).
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,12 +13,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxhmm.engine import causal, logspace
+from jaxhmm.engine import causal, logspace, rescaled
 from jaxhmm.engine.calls import call, settle
 from jaxhmm.engine.causal import Position, Process
 from jaxhmm.engine.dynamics import Dynamics
-from jaxhmm.engine.lattice import Scores
-from jaxhmm.engine.loops import Loops, same
+from jaxhmm.engine.inference import lattice_of
+from jaxhmm.engine.lattice import Lattice, Scores, Weights
+from jaxhmm.engine.likelihood import log_forward
+from jaxhmm.engine.loops import Loops, fastest, pick, same
+from jaxhmm.engine.tiles import Output, over_tiles, transformable
 
 
 class Path(NamedTuple):
@@ -35,14 +39,49 @@ class Path(NamedTuple):
 def sample_path(dynamics: Dynamics, key: Array, log_emissions: ArrayLike, lengths: ArrayLike | None = None) -> Path:
     """One draw from the posterior for each sequence. The other arguments are those of `log_prob`."""
     seeds = jax.random.bits(key, (*jnp.shape(log_emissions)[:-2], 2), jnp.uint32)
-    return call(_sample, lax.stop_gradient(dynamics), Scores(lax.stop_gradient(log_emissions)), lengths, seeds)
+    sample = _sample_states if dynamics.log_durations is None else _sample_segments
+    return call(sample, lax.stop_gradient(dynamics), Scores(lax.stop_gradient(log_emissions)), lengths, seeds)
 
 
-def _sample(dynamics: Dynamics, scores: Scores, lengths: Array | None, seeds: Array) -> Path:
+def _uniforms(seeds: Array, shape: tuple[int, ...], dtype: Any, batch_axis: int) -> Array:
+    keys = jax.random.wrap_key_data(seeds, impl="threefry2x32")
+    return 1 - jax.vmap(lambda key: jax.random.uniform(key, shape, dtype), out_axes=batch_axis)(keys)
+
+
+def _sample_states(dynamics: Dynamics, scores: Scores, lengths: Array | None, seeds: Array) -> Path:
+    uniforms = _uniforms(seeds, scores.emissions.shape[1:2], scores.emissions.dtype, 0)
+    total, _, found = _walks(lattice_of(dynamics, scores._replace(uniforms=uniforms)), lengths)
+    path = jnp.where(settle(total, scores, lengths)[:, None] > -jnp.inf, found.emissions - 1, -1)
+    return Path(path, (path >= 0) & (path != jnp.pad(path[:, 1:], ((0, 0), (0, 1)), constant_values=-1)))
+
+
+def _walk(linear: bool, loops: Loops, weights: Weights, scores: Scores) -> Output:
+    """A Markov model's walk back. It gives each position's state plus 1, which leaves 0 for padding."""
+    scale, last, trace = (rescaled.forward if linear else log_forward)(loops, weights, scores, True)
+    constant = jnp.exp(weights.transitions) if linear else weights.transitions
+
+    def step(chances: Array, inputs: tuple[Scores, Array]) -> Any:
+        position, before = inputs
+        state = loops.draw(chances, position.uniforms)
+        column = pick((position.arrivals if constant is None else constant).swapaxes(0, 1), state)
+        return before * column if linear else loops.relative(before + column), state + 1
+
+    inputs = scores._replace(emissions=None), trace if linear else trace[0]
+    _, path = loops.over_positions(step, loops.relative(last), inputs, reverse=True)
+    return scale.restore(logspace.total(last, 0)), None, Scores(path)
+
+
+def _route(linear: bool, lattice: Lattice, lengths: Array | None) -> Output:
+    return over_tiles(functools.partial(_walk, linear), fastest(), lattice, lengths)
+
+
+_walks = transformable(functools.partial(rescaled.or_logs, _route), functools.partial(_walk, False))
+
+
+def _sample_segments(dynamics: Dynamics, scores: Scores, lengths: Array | None, seeds: Array) -> Path:
     process, positions = causal.prepare(dynamics, scores, lengths)
     (length, states, batch), dtype = positions.emissions.shape, process.start.dtype
-    keys = jax.random.wrap_key_data(seeds, impl="threefry2x32")
-    uniforms = 1 - jax.vmap(lambda key: jax.random.uniform(key, (length, 3), dtype), out_axes=-1)(keys)
+    uniforms = _uniforms(seeds, (length, 3), dtype, -1)
     last = positions.active & ~jnp.pad(positions.active[1:], ((0, 1), (0, 0)))
     closing = process.lasting if dynamics.censored else process.ending
     closing += 0 if dynamics.log_final is None else dynamics.log_final[None, :, None]
@@ -56,8 +95,6 @@ def _sample(dynamics: Dynamics, scores: Scores, lengths: Array | None, seeds: Ar
     _, (path, is_end) = causal.scan(_backward, process, (jnp.zeros(batch, jnp.int32),) * 2, inputs, reverse=True)
     total = settle(jnp.where(last[:, None], ends, -jnp.inf).max((0, 1)), scores, lengths)
     shown = positions.active & (total > -jnp.inf)[None]
-    if dynamics.log_durations is None:
-        is_end = last | (path != jnp.roll(path, -1, 0))
     return Path(jnp.where(shown, path, -1).T, (shown & is_end).T)
 
 
@@ -69,7 +106,7 @@ def _forward(loops: Loops, constants: tuple[Process, Array]) -> Callable[..., An
         (window, oldest), (position, last, uniforms) = carry, inputs
         seen = process.observe(loops, window, position)
         weights = seen.window + jnp.where(last, closing, process.ending)
-        row = loops.draw(weights, uniforms[0])
+        row = loops.draw(loops.relative(weights), uniforms[0])
         after = process.advance(moves, window, seen, position)
         if process.staying is None:
             return (after, oldest), (loops.log_sum(same, weights), row + 1)
@@ -85,7 +122,7 @@ def _backward(loops: Loops, process: Process) -> Callable[..., Any]:
         (after, left), (position, last, uniforms, ends, durations) = carry, inputs
         matrix = position.departures if process.transitions is None else process.transitions
         onward = jnp.take_along_axis(matrix, after[None, None], 1, mode="clip")[:, 0]
-        drawn, ending = loops.draw(ends + jnp.where(last, 0, onward), uniforms[2]), last | (left == 0)
+        drawn, ending = loops.draw(loops.relative(ends + jnp.where(last, 0, onward)), uniforms[2]), last | (left == 0)
         state = jnp.where(ending, drawn, after)
         left = jnp.where(ending, jnp.take_along_axis(durations, drawn[None], 0, mode="clip")[0], left) - 1
         return (state, left), (state, ending)

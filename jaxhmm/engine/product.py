@@ -47,12 +47,12 @@ class Flow(NamedTuple):
     def of(cls, loops: Loops, source: Array, weights: Factor, result: Array, mass: Array) -> "Flow":
         factor = Factor.of(source, loops.max(same, source))
         sums = _exp(result - factor.peak - weights.peak)
-        small = sums < _floor(sums)
+        small = sums < least_exact(sums)
         ratio = jnp.where(small | (mass == 0), 0, mass / sums)
         return cls(factor, logspace.finite(result), mass, ratio, small & (mass > 0))
 
-    def total(self, loops: Loops, weights: Factor, add_up: Callable[..., Array]) -> Array:
-        """Sums of the terms' masses.
+    def to_weights(self, loops: Loops, weights: Factor, add_up: Callable[..., Array]) -> Array:
+        """The mass that each weight carried.
 
         `add_up(term, source, weights, *targets)` lines up the operands and adds their `term`s.
         """
@@ -68,7 +68,7 @@ class Flow(NamedTuple):
         def add_up(term: Term, source: Array, table: Array, *targets: Array) -> Array:
             return loops.sum(lambda *column: term(source, *column), columns(table), *targets)
 
-        return self.total(loops, weights, add_up)
+        return self.to_weights(loops, weights, add_up)
 
 
 def product(loops: Loops, source: Array, weights: Factor, rows: Callable[[Array], Rows], possible: Array) -> Array:
@@ -77,7 +77,7 @@ def product(loops: Loops, source: Array, weights: Factor, rows: Callable[[Array]
     factor = Factor.of(source, peak)
     sums = loops.sum(jnp.multiply, factor.linear, rows(weights.linear))
     return loops.unless(
-        (sums < HEADROOM * _floor(sums)) & possible & (peak > -jnp.inf),
+        (sums < HEADROOM * least_exact(sums)) & possible & (peak > -jnp.inf),
         lambda: _log(sums) + weights.peak + factor.peak,
         lambda: loops.log_sum(jnp.add, source, rows(weights.log)),
     )
@@ -94,7 +94,7 @@ def _linear_share(source: Array, weight: Array, ratio: Array) -> Array:
     return source * weight * ratio
 
 
-def _floor(like: Array) -> float:
+def least_exact(like: Array) -> float:
     """Above this, MOST_TERMS underflows together change a sum by less than one rounding."""
     info = jnp.finfo(like.dtype)
     return MOST_TERMS * float(info.tiny) / float(info.eps)

@@ -6,9 +6,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxhmm.engine import logspace
+from jaxhmm.engine.domains import Domain
 from jaxhmm.engine.lattice import Scale, Scores, Weights
-from jaxhmm.engine.loops import Loops, larger, same
-from jaxhmm.engine.product import share
+from jaxhmm.engine.loops import larger, same
 from jaxhmm.engine.transitions import Transitions
 from jaxhmm.engine.window import Recent, Window
 
@@ -42,34 +42,31 @@ class Backward(NamedTuple):
     counts: Weights
 
 
-def start(weights: Weights, never: Array) -> Forward:
-    return Forward(jnp.broadcast_to(never, (len(weights.closing), *never.shape)), never, Scale.start(never))
+def start(weights: Weights, nothing: Array) -> Forward:
+    return Forward(jnp.broadcast_to(nothing, (len(weights.closing), *nothing.shape)), nothing, Scale.start(nothing))
 
 
-def forward(loops: Loops, weights: Weights, carry: Forward, chunk: Scores) -> tuple[Forward, Trace]:
-    transitions, window = Transitions(loops, weights), Window(loops, weights)
+def forward(domain: Domain, weights: Weights, carry: Forward, chunk: Scores) -> tuple[Forward, Trace]:
+    loops, transitions, window = domain.loops, Transitions(domain, weights), Window(domain, weights)
 
     def step(carry: Any, inputs: tuple[Scores, Array]) -> Any:
         (previous, scale, recent, best), (position, old) = carry, inputs
         starts = transitions.starts(previous, position)
-        recent, old = recent.begin(starts), old + recent.elapsed
-        durations = window.recent_durations(recent.slot)
-        shift = logspace.offset(larger(old, loops.max(jnp.add, recent.rows, durations)))
-        terms = loops.sum(lambda row, duration: jnp.exp(row + duration - shift), recent.rows, durations)
-        total = logspace.log(terms + jnp.exp(old - shift)) + shift
-
-        best = larger(best, starts)
-        scale, emissions = scale.absorb(loops, best, position.emissions)
-        ends = total + emissions
+        recent, best = recent.begin(starts), larger(best, starts)
+        total = domain.dot(recent.rows, window.recent_durations(recent.slot), domain.times(old, recent.elapsed))
+        scale, emissions = domain.absorb(scale, best, position.emissions)
+        ends = domain.times(total, emissions)
         if position.segment_ends is not None:
-            ends += position.segment_ends
-        return (ends, scale, recent.emit(emissions), best + emissions), Step(previous, starts, emissions, total)
+            ends = domain.times(ends, position.segment_ends)
+        carry = ends, scale, recent.emit(domain, emissions), domain.times(best, emissions)
+        return carry, Step(previous, starts, emissions, total)
 
     def block(carry: Forward, positions: Scores) -> Any:
-        old_ends, best = window.old_ends(carry.open)
+        opened = window.alive(carry.open)
+        old_ends, best = window.old_ends(opened), loops.max(same, opened)
         inner = carry.ends, carry.scale, window.empty(best), best
         (ends, scale, recent, _), steps = loops.scan(step, inner, (positions, old_ends))
-        return Forward(window.advance(carry.open, recent), ends, scale), (steps, old_ends)
+        return Forward(window.advance(opened, recent), ends, scale), (steps, old_ends)
 
     after, trace = loops.scan(block, carry, chunk)
     return after, Trace(carry.open, *trace)
@@ -79,27 +76,27 @@ def finish(last: Array, counts: Weights) -> Backward:
     return Backward(last, jnp.zeros_like(last[0]), counts)
 
 
-def backward(loops: Loops, weights: Weights, carry: Backward, chunk: Scores, trace: Trace, count: bool) -> Any:
+def backward(domain: Domain, weights: Weights, carry: Backward, chunk: Scores, trace: Trace, count: bool) -> Any:
     """The carry at the chunk's start, and its posteriors.
 
     A state's posterior is the sum of its pending rows. No difference is taken, so small values are accurate.
     """
-    transitions, window = Transitions(loops, weights), Window(loops, weights)
+    loops, transitions, window = domain.loops, Transitions(domain, weights), Window(domain, weights)
     width, zero = window.width, jnp.zeros_like(carry.ends)
 
     def replay_step(recent: Recent, step: Step) -> tuple[Recent, Recent]:
         recent = recent.begin(step.starts)
-        return recent.emit(step.emissions), recent
+        return recent.emit(domain, step.emissions), recent
 
     def replay_block(before: Array, steps: Step) -> Any:
+        opened = window.alive(before)
         recent, recents = loops.scan(replay_step, window.empty(zero), steps)
-        return window.advance(before, recent), (before, recents)
+        return window.advance(opened, recent), (opened, recents)
 
     def step(carry: Any, inputs: Any) -> Any:
         (ends, pending, outlasting, initial, lasted), (position, here, recent, old) = carry, inputs
-        total = logspace.finite(here.total)
-        from_recent = share(recent.rows, window.recent_durations(recent.slot), total, ends)
-        from_old = share(old, recent.elapsed, total, ends)
+        share = domain.sharing(here.total, ends)
+        from_recent, from_old = share(recent.rows, window.recent_durations(recent.slot)), share(old, recent.elapsed)
         pending, outlasting = pending + from_recent, outlasting + from_old
         states = loops.sum(same, pending) + outlasting
         starts = lax.dynamic_index_in_dim(pending, recent.slot, keepdims=False, allow_negative_indices=False)

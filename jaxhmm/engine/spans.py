@@ -35,12 +35,13 @@ class Spans(NamedTuple):
 
     @classmethod
     def of(cls, lattice: Lattice, lengths: Array | None, count: int) -> "Spans":
-        batch, length, states = lattice.scores.emissions.shape
+        batch, length, _ = lattice.scores.emissions.shape
         size = -(-length // count)
-        scores = jnp.pad(lattice.scores.emissions, ((0, 0), (0, count * size - length), (0, 0)))
+        padding = (0, 0), (0, count * size - length), (0, 0)
+        scores = jax.tree.map(lambda x: jnp.pad(x, padding).reshape(batch * count, size, -1), lattice.scores)
         left = (jnp.full(batch, length) if lengths is None else lengths)[:, None] - size * jnp.arange(count)[None]
         own = jnp.clip(left, 0, size).astype(jnp.int32)
-        return cls(lattice, Scores(scores.reshape(-1, size, states)), own, (left > 0) & (left <= size))
+        return cls(lattice, scores, own, (left > 0) & (left <= size))
 
     def run(self, recursion: Recursion, entering: Array, leaving: Array | float) -> Output:
         """`recursion` on each span, with these (B, C, K) weights of its first and last states, but for the outermost.

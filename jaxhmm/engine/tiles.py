@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
+from jaxhmm.engine.deferred import Deferred
 from jaxhmm.engine.fusion import CHUNK_BYTES
 from jaxhmm.engine.lattice import Lattice, Scores, Weights
 from jaxhmm.engine.loops import FUSED, PLAIN, Loops
@@ -100,7 +101,7 @@ def _layout(loops: Loops, lattice: Lattice) -> Layout:
 
 def over_tiles(recursion: Recursion, loops: Loops, lattice: Lattice, lengths: Array | None) -> Output:
     """Run `recursion` on a batch."""
-    batch = len(lattice.scores.emissions)
+    batch = lattice.scores.emissions.shape[0]
     layout = _layout(loops, lattice)
     tiles = -(-batch // layout.lanes)
 
@@ -132,24 +133,24 @@ def _run_tile(recursion: Recursion, loops: Loops, layout: Layout, lattice: Latti
             [(0, size - n, 0) if i >= x.ndim - axes else (0, 0, 0) for i, n in enumerate(x.shape)],
         )
 
-    def shift(x: Array, by: Array, size: int) -> Array:
-        """`size` positions of each sequence, delayed `by` some and filled with zeros."""
+    def shift(x: Array, by: Array, size: int, fill: float) -> Array:
+        """`size` positions of each sequence, delayed `by` some."""
         rest = [(0, 0, 0)] * (x.ndim - 2)
-        zero = jnp.zeros((), x.dtype)
         if lengths is None:
-            return lax.pad(x, zero, [(0, 0, 0), (size - x.shape[1], 0, 0), *rest])
-        x = lax.pad(x, zero, [(0, 0, 0), (span, span, 0), *rest])
+            return lax.pad(x, jnp.asarray(fill, x.dtype), [(0, 0, 0), (size - x.shape[1], 0, 0), *rest])
+        x = lax.pad(x, jnp.asarray(fill, x.dtype), [(0, 0, 0), (span, span, 0), *rest])
         return jax.vmap(lambda x, by: lax.dynamic_slice_in_dim(x, span - by, size))(x, by)
 
     def enter(x: Array, axes: int, timed: bool) -> Array:
-        x = resize(shift(x, first, span) if timed else x, layout.states, -jnp.inf, axes)
+        x = shift(x, first, span, -jnp.inf) if timed else x
+        x = resize(x, layout.states, -jnp.inf, min(axes, x.ndim - 1 - timed))
         x = jnp.moveaxis(x, 0, -1)
         return x.reshape(*layout.time, *x.shape[1:]) if timed else x
 
     def leave(x: Array, axes: int, timed: bool) -> Array:
         x = jnp.moveaxis(x.reshape(span, *x.shape[3:]) if timed else x, -1, 0)
         x = resize(x, states, 0, min(axes, x.ndim - 1 - timed))
-        return shift(x, -first, length) if timed else x
+        return shift(x, -first, length, 0) if timed else x
 
     def convert(arrays: Any, function: Callable[..., Array]) -> Any:
         def one(path: Any, x: Array) -> Array:
@@ -159,8 +160,23 @@ def _run_tile(recursion: Recursion, loops: Loops, layout: Layout, lattice: Latti
 
         return jax.tree.map_with_path(one, arrays)
 
-    scores = convert(lattice.scores, enter)._replace(
-        first=(jnp.arange(span)[:, None] == first).reshape(*layout.time, -1)
+    def evaluate(chunk: tuple[Array, Array]) -> Array:
+        found = jax.vmap(emissions.function, -1, -1)(chunk[0])
+        padding = [(0, 0), (0, 0), (0, layout.states - states), (0, 0)]
+        return jnp.pad(jnp.where(chunk[1], found, -jnp.inf), padding, constant_values=-jnp.inf)
+
+    emissions, since = lattice.scores.emissions, (jnp.arange(span)[:, None] - first).reshape(*layout.time, -1)
+    deferred = isinstance(emissions, Deferred)
+    scores = convert(lattice.scores._replace(emissions=None if deferred else emissions), enter)._replace(
+        first=since == 0
     )
-    total, weights, scores = recursion(loops, convert(lattice.weights, enter), scores)
+    if deferred:
+        observations = jnp.moveaxis(shift(emissions.observations, first, span, 0), 0, -1).reshape(*layout.time, 1, -1)
+        scores = scores._replace(emissions=Deferred((observations, since[..., None, :] >= 0), evaluate, states))
+    initial = "initial" if lattice.weights.entries is None else "entries"  # the recursions take their shapes from it
+    weights = convert(lattice.weights, enter)
+    weights = weights._replace(
+        **{initial: jnp.broadcast_to(x := getattr(weights, initial), (*x.shape[:-1], layout.lanes))}
+    )
+    total, weights, scores = recursion(loops, weights, scores)
     return total, convert(weights, leave), convert(scores, leave)

@@ -1,4 +1,4 @@
-"""The scans of `dense` for many states on a CPU, where a step is one matrix product.
+"""The scans of `rescaled` for a Markov model with many states on a CPU, where a step is one matrix product.
 
 Matrix libraries want the states along the last axis, and any copy of a large array costs as much as the products.
 So this reads and writes (B, T, K) arrays in place, rather than in tiles.
@@ -6,11 +6,15 @@ So this reads and writes (B, T, K) arrays in place, rather than in tiles.
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxhmm.engine import logspace
+from jaxhmm.engine import logspace, rescaled
+from jaxhmm.engine.deferred import computed
+from jaxhmm.engine.domains import Linear
 from jaxhmm.engine.lattice import Lattice, Scale, Scores, Weights
+from jaxhmm.engine.loops import PLAIN
 from jaxhmm.engine.tiles import Output
 from jaxhmm.linear import product
 
@@ -18,34 +22,48 @@ LEAST_STATES, LEAST_BATCH = 32, 4  # below these, fused loops are faster
 
 
 def suits(lattice: Lattice) -> bool:
-    batch, _, states = lattice.scores.emissions.shape
-    return states >= LEAST_STATES and batch >= LEAST_BATCH and len(lattice.weights.transitions) == 1
+    (batch, _, states), weights = lattice.scores.emissions.shape, lattice.weights
+    return (
+        states >= LEAST_STATES and batch >= LEAST_BATCH and weights.durations is None and len(weights.transitions) == 1
+    )
 
 
 def run(task: str, lattice: Lattice, lengths: Array | None) -> Output:
     """`task` is "total", "posteriors" or "counts"."""
     weights, scores = lattice.weights, lattice.scores.emissions
-    (batch, length, states), peak = scores.shape, weights.transitions.max()
-    matrix = jnp.exp(weights.transitions[0] - peak)
+    (batch, length, states), matrix = scores.shape, jnp.exp(weights.transitions[0])
     last = (jnp.full(batch, length) if lengths is None else lengths)[:, None] - 1
+    zeros, blank = jnp.zeros((batch, states), scores.dtype), jnp.zeros(scores.shape, scores.dtype)
 
-    def likelihoods(t: Array) -> tuple[Array, Array]:
-        logs = _at(scores, t) + jnp.where(t == 0, weights.initial, 0) + jnp.where(t == last, weights.closing, 0)
+    def likelihoods(domain: Linear, t: Array) -> tuple[Array, Array]:
+        logs = computed(jax.tree.map(lambda x: _at(x, t), scores))
+        logs += jnp.where(t == 0, weights.initial, 0) + jnp.where(t == last, weights.closing, 0)
         shift = logspace.finite(logs.max(1, keepdims=True))
-        return jnp.exp(logs - shift), shift
+        return domain.exp(logs - shift), shift
 
-    def forward(t: Array, carry: tuple[Array, Scale, Any]) -> Any:
-        (law, scale, trace), (seen, shift) = carry, likelihoods(t)
-        joint = jnp.where(t == 0, 1, product("bi,ij->bj", law, matrix)) * seen
-        total = joint.sum(1, keepdims=True)
-        law = jnp.where(t <= last, logspace.divide(joint, total), law)
-        gain = shift + logspace.finite(jnp.log(total)) + jnp.where(t == 0, 0, peak)
-        return law, scale.add(jnp.where(t <= last, gain, 0)), None if trace is None else _put(trace, law, t)
+    def forward(domain: Linear, trace: Array | None) -> Any:
+        """The scale with the log-likelihood that is left beside it, the last law, and the trace of laws."""
+        table = domain.exp(weights.transitions[0])
 
-    zeros = jnp.zeros_like(scores[:, 0])
-    start = zeros, Scale(zeros[:, :1], zeros[:, :1]), None if task == "total" else jnp.zeros_like(scores)
-    law, scale, trace = lax.fori_loop(0, length, forward, start)
-    total = scale.restore(jnp.log(law.sum(1, keepdims=True)))[:, 0]
+        def step(t: Array, carry: tuple[Scale, Array, Any]) -> Any:
+            (scale, law, trace), (seen, shift) = carry, likelihoods(domain, t)
+            joint = domain.emit(jnp.where(t == 0, 1, domain.raised(product("bi,ij->bj", law, table))), seen)
+            total = joint.sum(1, keepdims=True)
+            law = jnp.where(t <= last, domain.emit(logspace.divide(1, total), joint), law)
+            gain = jnp.where(t <= last, shift + logspace.finite(jnp.log(total)), 0)
+            return scale.add(gain), law, None if trace is None else _put(trace, law, t)
+
+        scale, law, trace = lax.fori_loop(0, length, step, (Scale(zeros[:, :1], zeros[:, :1]), zeros, trace))
+        return (scale, jnp.log(law.sum(1, keepdims=True))), law, trace
+
+    plain, floored = rescaled.domains(PLAIN, matrix)
+    (scale, rest), law, trace = forward(plain, None if task == "total" else blank)
+    sure = lax.cond(
+        rescaled.needs_no_proof(weights.transitions),
+        lambda: jnp.ones((batch, 1), bool),
+        lambda: rescaled.proven((scale, rest), forward(floored, None)[0]),
+    )
+    total = jnp.where(sure, scale.restore(rest), jnp.nan)[:, 0]
     if task == "total":
         return total, None, None
     stays, moves = jnp.diagonal(matrix)[None], jnp.where(jnp.eye(states, dtype=bool), 0, matrix).T
@@ -58,9 +76,9 @@ def run(task: str, lattice: Lattice, lengths: Array | None) -> Output:
         norm = logspace.divide(1, (_at(trace, t) * onward).sum(1, keepdims=True))
         share = _at(trace, t) * norm
         other = _put(other, ahead * norm if task == "counts" else share * moved, t)
-        return onward * norm * likelihoods(t)[0], _put(posterior, share * onward, t), other
+        return onward * norm * likelihoods(plain, t)[0], _put(posterior, share * onward, t), other
 
-    _, posterior, other = lax.fori_loop(0, length, backward, (zeros, jnp.zeros_like(scores), jnp.zeros_like(scores)))
+    _, posterior, other = lax.fori_loop(0, length, backward, (zeros, blank, blank))
     if task == "posteriors":
         return total, Weights(posterior[:, 0], law), Scores(posterior, other)
     return total, Weights(posterior[:, 0], law, product("bti,btj->bij", trace, other) * matrix[None]), Scores(posterior)

@@ -222,7 +222,10 @@ class Model(Parameters):
     def _run(self, task: Callable[..., Any], given: Batch | list[Batch], *options: Any) -> Any:
         shape = self.shape
         parts = pieces.split(given, shape, whole=not checks.is_concrete(self, given))
-        results = (found for found, _ in pieces.run(tasks.run, (task, self, options), parts))
+        results = (
+            found
+            for found, _ in pieces.run(tasks.run, (task, self, options), parts, task in (tasks.infer, tasks.filter))
+        )
         return pieces.unpack(results, parts) if isinstance(given, list) else pieces.join(results, parts, given, shape)
 
     def _check_extent(self, length: int, *inputs: Any) -> None:

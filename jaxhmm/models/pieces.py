@@ -13,6 +13,7 @@ import numpy as np
 from jaxhmm import checks
 from jaxhmm.compiling import compiled
 from jaxhmm.engine.calls import map_results
+from jaxhmm.engine.rescaled import scans
 from jaxhmm.engine.tiles import LANES, lanes_for
 from jaxhmm.models import sharding
 from jaxhmm.models.data import Batch, stack_batches
@@ -52,13 +53,26 @@ def each(function: Callable[..., Any], shared: Any, items: Sequence[Any]) -> Ite
 _over_shards = compiled(sharding.over_shards)
 
 
-def run(function: Callable[..., Any], shared: Any, pieces: Sequence[Piece]) -> Iterator[Any]:
-    """The compiled `function(shared, batch)` for each piece: a tree with a row for each sequence, and one of sums."""
-    return each(
-        lambda shared, batch: _over_shards(function, sharding.of(batch.y), shared, batch),
-        shared,
-        [x.batch for x in pieces],
-    )
+def run(function: Callable[..., Any], shared: Any, pieces: Sequence[Piece], scanning: bool = True) -> Iterator[Any]:
+    """The compiled `function(shared, batch)` for each piece: a tree with a row for each sequence, and one of sums.
+
+    If it is `scanning`, its first array shows a NaN wherever the engine's fast scans could not prove their result.
+    """
+
+    def one(shared: Any, batch: Batch) -> Any:
+        call = functools.partial(_over_shards, function, sharding.of(batch.y), shared, batch)
+        if not (scanning and jax.default_backend() == "cpu" and checks.on_host(shared, batch)):
+            return call()
+        with scans("linear"):
+            first = jax.tree.leaves(found := call())[0]
+        if not checks.is_concrete(first):  # the caller's `jit` holds the arguments as constants
+            return call()
+        if np.isnan(first).any():
+            with scans("logs"):
+                return call()
+        return found
+
+    return each(one, shared, [x.batch for x in pieces])
 
 
 def split(data: Batch | list[Batch], shape: Shape, whole: bool = False) -> list[Piece]:

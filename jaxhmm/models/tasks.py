@@ -12,11 +12,15 @@ from jax.scipy.special import ndtri
 from jaxhmm import checks, engine, parameters
 from jaxhmm.emissions import Emission
 from jaxhmm.engine.calls import Untimed
+from jaxhmm.engine.deferred import Deferred
+from jaxhmm.engine.rescaled import scans
 from jaxhmm.models.data import Batch
 from jaxhmm.models.results import Counts, FilterState, Sample
 
 if TYPE_CHECKING:
     from jaxhmm.models.base import Model
+
+FEW_PARAMETERS = 16  # for each state. A family with more costs too much to prepare anew for each chunk of a scan
 
 
 def with_lags(emissions: Emission, batch: Batch) -> tuple[Batch, Array | None]:
@@ -70,6 +74,16 @@ def hand_over(model: "Model", batch: Batch, spare_matrices: int = 0) -> tuple[en
     return align(dynamics, batch.y.shape[1] - 1 + spare_matrices), model.scores(batch)
 
 
+def _deferring(model: "Model", batch: Batch, spare_matrices: int = 0) -> tuple[engine.Dynamics, Any]:
+    """`hand_over`, which leaves simple scores to the scan if the caller is eager, and so transforms nothing."""
+    (dynamics, scores), emissions, states = hand_over(model, batch, spare_matrices), model.emissions, model.num_states
+    simple = not (emissions.event_shape or emissions.lags or model.varying or dynamics.in_progress)
+    small = sum(x.size for x in parameters.floats(emissions)) <= FEW_PARAMETERS * states
+    if scans.value == "linear" and simple and small and batch.inputs is batch.allowed is None and batch.y.size:
+        scores = Deferred(batch.y[..., None], lambda y: emissions.scores(y.ravel()).reshape(*y.shape[:-1], -1), states)
+    return dynamics, scores
+
+
 def run(shared: tuple[Callable[..., Any], "Model", Any], batch: Batch) -> tuple[Any, None]:
     """A task, in the widest float type of the model and the data."""
     task, model, options = shared
@@ -78,11 +92,12 @@ def run(shared: tuple[Callable[..., Any], "Model", Any], batch: Batch) -> tuple[
 
 
 def infer(model: "Model", batch: Batch, function: Callable[..., Any]) -> Any:
-    return function(*hand_over(model, batch), batch.lengths)
+    """`function` is the engine's `log_prob`, `posterior` or `viterbi`."""
+    return function(*_deferring(model, batch), batch.lengths)
 
 
 def filter(model: "Model", batch: Batch) -> engine.Filter:
-    found = engine.filter(*hand_over(model, batch, 1), batch.lengths, state=batch.extra)
+    found = engine.filter(*_deferring(model, batch, 1), batch.lengths, state=batch.extra)
     return found._replace(state=Untimed(FilterState(found.state, with_lags(model.emissions, batch)[1])))
 
 
