@@ -5,9 +5,19 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.extend
 import numpy as np
 
 ARRAYS = (jax.Array, jax.core.Tracer, np.ndarray, np.generic)
+WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}  # where the CPU has them. Only an outermost `jit` takes options
+
+with jax.core.eval_context():
+    _UNTRACED = jax.extend.core.get_opaque_trace_state()
+
+
+def is_eager() -> bool:
+    """Whether the caller is outside every `jit` and other transformation."""
+    return jax.extend.core.get_opaque_trace_state() == _UNTRACED
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -22,13 +32,13 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
         return function(*structure.unflatten(leaves))
 
     on_leaves.__name__ = function.__name__
-    jitted = jax.jit(on_leaves, static_argnums=0)
+    inner, outermost = (jax.jit(on_leaves, static_argnums=0, compiler_options=x) for x in (None, WIDE_VECTORS))
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
         leaves, structure = jax.tree.flatten(arguments)
         others = tuple([None if isinstance(x, ARRAYS) else x for x in leaves])
         arrays = [x if other is None else None for x, other in zip(leaves, others, strict=True)]
-        return jitted((structure, others, tuple(map(type, others))), arrays)
+        return (outermost if is_eager() else inner)((structure, others, tuple(map(type, others))), arrays)
 
     return call

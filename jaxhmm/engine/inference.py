@@ -12,6 +12,7 @@ from jaxhmm.engine.decoding import decode
 from jaxhmm.engine.dynamics import Dynamics
 from jaxhmm.engine.lattice import Lattice, Scores
 from jaxhmm.engine.likelihood import log_likelihood, posteriors
+from jaxhmm.engine.rescaled import scans
 
 
 class Posterior(NamedTuple):
@@ -94,7 +95,7 @@ def _posterior(dynamics: Dynamics, scores: Scores, lengths: Array | None) -> Pos
     total = settle(total, scores, lengths)
     if dynamics.in_progress:
         found = jax.tree.map(lambda x: jnp.add(*jnp.split(x, 2, -1)), found)
-    broken = jnp.isnan(total)[:, None, None]
+    broken = scans.value != "linear" and jnp.isnan(total)[:, None, None]  # a linear scan's NaN is looked at and redone
     return Posterior(total, *(jnp.where(broken, jnp.nan, x) for x in (found.emissions, found.segment_ends)))
 
 

@@ -24,6 +24,7 @@ Recursion = Callable[[Loops, Weights, Scores], Output]
 Route = Callable[[Lattice, Array | None], Output]  # takes a lattice and lengths
 
 LANES = 64  # LLVM unrolls shorter loops before it can vectorise them
+LARGEST_WINDOW = 4096  # rows times states. LANES larger ones would not fit the cache
 MARKOV_BLOCK = 8
 
 
@@ -74,7 +75,7 @@ def transformable(route: Route, recursion: Recursion) -> Route:
 
 def lanes_for(batch: int, states: int, semi_markov: bool) -> int:
     """Whether a CPU should vectorise over LANES sequences or over the states of one: the cheaper, as measured."""
-    alone = 0.7 * (_padded(states) + 3) if semi_markov else 1.2 * (_padded(states) + 10)
+    alone = min(1.35 * _padded(states), 24) if semi_markov else 1.2 * (_padded(states) + 10)
     return LANES if -(-batch // LANES) * LANES * states < batch * alone else 1
 
 
@@ -88,8 +89,8 @@ def _layout(loops: Loops, lattice: Lattice) -> Layout:
     rows = weights.closing.shape[1] if semi_markov else MARKOV_BLOCK
     width = weights.durations.shape[1] - rows if semi_markov else MARKOV_BLOCK
     lanes = lanes_for(batch, states, semi_markov) if loops is FUSED else batch
-    if loops is FUSED and lanes == 1:
-        states = _padded(states)
+    if loops is FUSED and (lanes == 1 or rows * states > LARGEST_WINDOW):
+        lanes, states = 1, _padded(states)
     # A chunk replays a window for each block, stores one window, and prepares the weights anew.
     block_bytes = max(rows, width**2 * semi_markov) * states * lanes * lattice.scores.emissions.dtype.itemsize
     longest = max(CHUNK_BYTES // block_bytes, -(-max(rows, states, 64) // width))

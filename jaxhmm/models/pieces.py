@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxhmm import checks
-from jaxhmm.compiling import compiled
+from jaxhmm.compiling import compiled, is_eager
+from jaxhmm.engine import wide
 from jaxhmm.engine.calls import map_results
 from jaxhmm.engine.rescaled import scans
 from jaxhmm.engine.tiles import LANES, lanes_for
@@ -61,18 +62,27 @@ def run(function: Callable[..., Any], shared: Any, pieces: Sequence[Piece], scan
 
     def one(shared: Any, batch: Batch) -> Any:
         call = functools.partial(_over_shards, function, sharding.of(batch.y), shared, batch)
-        if not (scanning and jax.default_backend() == "cpu" and checks.on_host(shared, batch)):
+        if not (scanning and is_eager() and jax.default_backend() == "cpu" and checks.on_host(shared, batch)):
             return call()
         with scans("linear"):
-            first = jax.tree.leaves(found := call())[0]
-        if not checks.is_concrete(first):  # the caller's `jit` holds the arguments as constants
-            return call()
-        if np.isnan(first).any():
+            found = call()
+        if np.isnan(jax.tree.leaves(found)[0]).any():
             with scans("logs"):
                 return call()
         return found
 
     return each(one, shared, [x.batch for x in pieces])
+
+
+def in_turn(function: Callable[..., Any], batch: Batch, shape: Shape) -> Any:
+    """`function(batch)`, which has a row for each sequence, as a traced loop over pieces. That bounds a CPU's memory."""
+    count, length = batch.y.shape[:2]
+    rows = _rows_per_piece(count, length, shape, 1) if count and jax.default_backend() == "cpu" else count
+    if 2 * rows > count or not count:
+        return function(batch)
+    order = np.minimum(np.arange(-(-count // rows) * rows), count - 1)
+    parts = batch.map(lambda x: (x[order] if count % rows else x).reshape(-1, rows, *x.shape[1:]))
+    return jax.tree.map(lambda x: x.reshape(len(order), *x.shape[2:])[:count], jax.lax.map(function, parts))
 
 
 def split(data: Batch | list[Batch], shape: Shape, whole: bool = False) -> list[Piece]:
@@ -86,7 +96,7 @@ def split(data: Batch | list[Batch], shape: Shape, whole: bool = False) -> list[
         return [Piece(jax.device_put(flat, divided), range(count))]
     if whole or not count:
         return [Piece(flat, range(count))]
-    rows = _rows_per_piece(count, length, shape) if rank else 1
+    rows = _rows_per_piece(count, length, shape, cores()) if rank else 1
     padded = _padded_length(length) if not rank and length <= SHORT else length
     if count % rows or (not rank and length <= SHORT):
         flat = flat._replace(lengths=np.full(count, length, np.int32) if flat.lengths is None else flat.lengths)
@@ -155,20 +165,22 @@ def _split_list(sequences: list[Batch], shape: Shape) -> list[Piece]:
             groups[longer] += groups.pop(shorter)
     pieces = []
     for padded, members in groups.items():
-        size = _rows_per_piece(power_of_two(len(members)), padded, shape)
+        size = _rows_per_piece(power_of_two(len(members)), padded, shape, cores())
         for start in range(0, len(members), size):
             rows = members[start : start + size]
             pieces.append(Piece(stack_batches([sequences[i] for i in rows], size, padded), rows))
     return pieces
 
 
-def _rows_per_piece(count: int, length: int, shape: Shape) -> int:
+def _rows_per_piece(count: int, length: int, shape: Shape, workers: int) -> int:
     size = max(length, 1) * shape.states * shape.width
     if jax.default_backend() != "cpu":
         return -(-count // -(-count * size // ACCELERATOR_PIECE))
     work = count * size * (4 if shape.semi_markov else 1)
-    threads = max(1, min(cores(), work // SMALLEST_PIECE))
+    threads = max(1, min(workers, work // SMALLEST_PIECE))
     lanes = lanes_for(-(-count // threads), shape.states, shape.semi_markov)
+    if shape.states >= wide.LEAST_STATES and not shape.semi_markov:
+        lanes = min(wide.ROWS, -(-count // threads))
     if lanes * size > LANES * CPU_PIECE:
         lanes = 1
     tiles = -(-count // lanes)

@@ -14,6 +14,7 @@ from jaxhmm.emissions import Emission
 from jaxhmm.engine.calls import Untimed
 from jaxhmm.engine.deferred import Deferred
 from jaxhmm.engine.rescaled import scans
+from jaxhmm.models import pieces
 from jaxhmm.models.data import Batch
 from jaxhmm.models.results import Counts, FilterState, Sample
 
@@ -75,8 +76,9 @@ def hand_over(model: "Model", batch: Batch, spare_matrices: int = 0) -> tuple[en
 
 
 def _deferring(model: "Model", batch: Batch, spare_matrices: int = 0) -> tuple[engine.Dynamics, Any]:
-    """`hand_over`, which leaves simple scores to the scan if the caller is eager, and so transforms nothing."""
-    (dynamics, scores), emissions, states = hand_over(model, batch, spare_matrices), model.emissions, model.num_states
+    """`hand_over`, with scores that are not kept: derivatives compute them anew, and an eager scan as it goes."""
+    dynamics, scores = hand_over(model, batch, spare_matrices)[0], jax.checkpoint(lambda: model.scores(batch))()
+    emissions, states = model.emissions, model.num_states
     simple = not (emissions.event_shape or emissions.lags or model.varying or dynamics.in_progress)
     small = sum(x.size for x in parameters.floats(emissions)) <= FEW_PARAMETERS * states
     if scans.value == "linear" and simple and small and batch.inputs is batch.allowed is None and batch.y.size:
@@ -93,7 +95,7 @@ def run(shared: tuple[Callable[..., Any], "Model", Any], batch: Batch) -> tuple[
 
 def infer(model: "Model", batch: Batch, function: Callable[..., Any]) -> Any:
     """`function` is the engine's `log_prob`, `posterior` or `viterbi`."""
-    return function(*_deferring(model, batch), batch.lengths)
+    return pieces.in_turn(lambda piece: function(*_deferring(model, piece), piece.lengths), batch, model.shape)
 
 
 def filter(model: "Model", batch: Batch) -> engine.Filter:

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxhmm.compiling import WIDE_VECTORS
 from jaxhmm.polya import bases
 from jaxhmm.polya.scorer import Scorer
 
@@ -49,6 +50,6 @@ def pack(items: Iterable[Item], size: Callable[[Item], int]) -> Iterator[list[It
 
 
 # Horner's rule waits on its last product, so twice the vector width is nearly twice the speed where a CPU has it.
-@jax.jit(compiler_options={"xla_cpu_prefer_vector_width": 512})
+@jax.jit(compiler_options=WIDE_VECTORS)
 def _score(scorer: Scorer, codes: Array, whole: Array) -> Array:
     return scorer(codes, whole)
