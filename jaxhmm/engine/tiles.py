@@ -75,7 +75,7 @@ def transformable(route: Route, recursion: Recursion) -> Route:
 
 def lanes_for(batch: int, states: int, semi_markov: bool) -> int:
     """Whether a CPU should vectorise over LANES sequences or over the states of one: the cheaper, as measured."""
-    alone = min(1.35 * _padded(states), 24) if semi_markov else 1.2 * (_padded(states) + 10)
+    alone = min(1.35 * _padded(states), 24) if semi_markov else 1.9 * (_padded(states) + 10)
     return LANES if -(-batch // LANES) * LANES * states < batch * alone else 1
 
 

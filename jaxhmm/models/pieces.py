@@ -121,7 +121,7 @@ def join(results: Iterator[Any], pieces: list[Piece], data: Batch, shape: Shape)
             return x
         x = (np.asarray(x) if on_host else x)[tuple(map(slice, extent))]  # NumPy compiles nothing for each new shape
         x = x.reshape((*batch, *x.shape[1:]))
-        return jax.device_put(x) if on_host else x
+        return jax.device_put(x) if on_host and x.size > SHORT else jnp.asarray(x)  # no copy; or less overhead
 
     if on_host and len(pieces) > 1:  # each is copied as it comes, so that its memory serves the next
         whole = jax.tree.map(lambda x: _aligned((count, *x.shape[1:]), x.dtype), first)
