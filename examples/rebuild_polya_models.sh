@@ -17,7 +17,7 @@ arabidopsis() {
 for name; do
     case $name in
     arabidopsis) arabidopsis -o "$models/$name.jaxhmm" ;;
-    arabidopsis-neural) arabidopsis --neural -o "$models/$name.jaxhmm" ;;
+    arabidopsis-neural) arabidopsis --neural --stress cds -o "$models/$name.jaxhmm" ;;
     maize)
         jaxhmm polya fit "$data/maize_170nt.fa.gz" "$data/maize_cds_170nt.fa.gz" \
             --at 150 --controls CDS --gaps 120,30,10,10 \

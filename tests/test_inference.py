@@ -63,10 +63,11 @@ def test_every_layout_gives_the_same(kind, layout, rng, monkeypatch):
         np.testing.assert_array_equal(best.path[i, : lengths[i]], model.viterbi(y[i, : lengths[i]]).path)
 
 
-def test_geometric_durations_make_an_hmm(rng):
-    rate, emissions = np.array([0.1, 0.4]), jh.emissions.Poisson([1.0, 4.0])
+@pytest.mark.parametrize("leaving", [0.1, 0.0])
+def test_geometric_durations_make_an_hmm(leaving, rng):
+    rate, emissions = np.array([leaving, 0.4]), jh.emissions.Poisson([1.0, 4.0])
     semi = jh.HSMM([0.3, 0.7], 1 - np.eye(2), jh.durations.Geometric(rate), emissions)
-    plain = jh.HMM([0.3, 0.7], [[0.9, 0.1], [0.4, 0.6]], emissions)
+    plain = jh.HMM([0.3, 0.7], [[1 - leaving, leaving], [0.4, 0.6]], emissions)
     y = rng.poisson(2.0, 60)
     oracles.assert_inference(semi, y, 1e-10)
     for ours, theirs in zip(

@@ -1,6 +1,8 @@
 """The `jaxhmm` command. Its modules import the library inside each command, so that help appears at once."""
 
+import atexit
 import errno
+import gc
 import os
 from pathlib import Path
 from typing import Any
@@ -30,6 +32,8 @@ def main() -> None:
 
     Compiled code is kept between runs in a per-user cache folder, which JAX_COMPILATION_CACHE_DIR overrides.
     """
+    gc.set_threshold(100_000)  # by default, collecting among JAX's modules takes a quarter of the time to load them
+    atexit.register(gc.freeze)
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jaxhmm")
     try:
         cache.mkdir(mode=0o700, parents=True, exist_ok=True)

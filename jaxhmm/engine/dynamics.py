@@ -73,7 +73,10 @@ class Dynamics(eqx.Module):
         ending, lasting = self.duration_weights(rows + width)
         closing = (lasting if self.censored else ending)[:rows] + final
         initial, transitions = self.without_empty_visits()
-        return Weights(initial, closing, transitions, ending, self._lingering(width + 1))
+        ages = jnp.arange(rows)[:, None]
+        oldest = jnp.where((ending[:rows] > -jnp.inf) | (closing > -jnp.inf), ages, 0).max(0, keepdims=True)
+        alive = jnp.where((ages < oldest) | (oldest == rows - 1), 0, -jnp.inf).astype(ending.dtype)
+        return Weights(initial, closing, transitions, ending, self._lingering(width + 1), alive)
 
     def duration_weights(self, count: int) -> tuple[Array, Array]:
         """The weights, each (count, K), of lasting exactly and at least 1, 2, ..., count >= D steps."""

@@ -22,6 +22,8 @@ from jaxhmm.engine.loops import FUSED, Loops, fastest, same
 from jaxhmm.engine.product import least_exact
 from jaxhmm.engine.tiles import Output
 
+HEAVIEST = 10.0  # of a log-weight. Far heavier ones could take a backward scan out of range
+
 # A caller that can look at the results may ask for "linear" alone, and for "logs" only if that gave a NaN.
 # Then neither is compiled unless it is needed.
 scans = jax.make_user_context("either")
@@ -52,10 +54,11 @@ def needs_no_proof(transitions: Array) -> Array:
     return ((transitions > jnp.log(jnp.finfo(transitions.dtype).tiny) / 3) & (transitions < 1)).all()
 
 
-def proven(plain: tuple[Scale, Array], floored: tuple[Scale, Array]) -> Array:
-    """The test, on each run's scale and the log-likelihood that is left beside it."""
+def proven(plain: tuple[Scale, Array], floored: tuple[Scale, Array], *weights: Array | None) -> Array:
+    """The test, on each run's scale and the log-likelihood that is left beside it, and on the weights used."""
     (scale, rest), (higher, more) = plain, floored
-    return (higher.total - scale.total) + (higher.error - scale.error) + (more - rest) < math.log(2)
+    gain = (higher.total - scale.total) + (higher.error - scale.error) + (more - rest)
+    return (gain < math.log(2)) & jnp.stack([x.max() < HEAVIEST for x in weights if x is not None]).all()
 
 
 def forward(loops: Loops, weights: Weights, scores: Scores, keep: bool) -> tuple[Scale, Array, Any]:
@@ -91,6 +94,9 @@ def forward(loops: Loops, weights: Weights, scores: Scores, keep: bool) -> tuple
     ending, higher = (logspace.log(x.open) + (0 if markov else weights.closing) for x in (own, bound))
     if loops is FUSED:
         axes = tuple(range(ending.ndim - 1))
-        sure = proven((own.scale, logspace.total(ending, axes)), (bound.scale, logspace.total(higher, axes)))
+        runs = (own.scale, logspace.total(ending, axes)), (bound.scale, logspace.total(higher, axes))
+        sure = proven(
+            *runs, weights.transitions, weights.durations, weights.lingering, None if markov else weights.initial
+        )
         shifts = shifts._replace(error=jnp.where(unproven & ~sure, jnp.nan, shifts.error))
     return shifts.add(own.scale.total).add(own.scale.error), ending, trace

@@ -62,7 +62,7 @@ def run(task: str, lattice: Lattice, lengths: Array | None) -> Output:
     sure = lax.cond(
         rescaled.needs_no_proof(weights.transitions),
         lambda: jnp.ones((batch, 1), bool),
-        lambda: rescaled.proven((scale, rest), forward(floored, None)[0]),
+        lambda: rescaled.proven((scale, rest), forward(floored, None)[0], weights.transitions),
     )
     total = jnp.where(sure, scale.restore(rest), jnp.nan)[:, 0]
     if task == "total":

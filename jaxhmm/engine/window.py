@@ -14,7 +14,7 @@ from jax import Array, lax
 
 from jaxhmm.engine.domains import Domain
 from jaxhmm.engine.lattice import Weights
-from jaxhmm.engine.loops import Sliding, Term, larger, same
+from jaxhmm.engine.loops import Sliding, Term, same
 from jaxhmm.engine.product import share
 
 
@@ -46,8 +46,7 @@ class Window:
         self._recent = jnp.concatenate([jnp.full_like(head, domain.zero), head])
         self._old = domain.factor(later, loops.max(same, later))  # old row r ends at position j with later[r + j]
         self._possible = loops.max(same, Sliding(later, self.width)) > domain.zero
-        longer = loops.scan(lambda best, row: (larger(best, row),) * 2, later[-1], later, reverse=True)[1][: self.rows]
-        self._alive = longer > domain.zero
+        self._alive = weights.alive > domain.zero
 
     def empty(self, like: Array) -> Recent:
         rows = jnp.full((self.width, *like.shape), self.domain.zero, like.dtype)
@@ -58,7 +57,7 @@ class Window:
         return lax.dynamic_slice_in_dim(self._recent, self.width - slot, self.width, allow_negative_indices=False)
 
     def alive(self, window: Array) -> Array:
-        """Without the rows that can no longer end, which must not set the scale for the others."""
+        """Without the rows that lead nowhere, which must not set the scale for the others."""
         return jnp.where(self._alive, window, self.domain.zero)
 
     def old_ends(self, window: Array) -> Array:

@@ -10,6 +10,7 @@ from jaxhmm.polya.bases import OUTSIDE, UNKNOWN
 from jaxhmm.polya.examples import ENOUGH, HALF, SITE, Examples, has_flanks
 
 SITES, CONTROLS = 48, 16  # windows in a batch
+STRESS = 3  # how many other kinds of control a stressed one counts for
 CANDIDATES = 192  # positions scored in a window
 NEAR = 10  # a position this near a site counts as finding it
 JITTER = 50  # a borrowed flank is moved by up to this, so that learning it by heart does not locate the site
@@ -36,12 +37,21 @@ class Sampler:
 
     Without them, sites that all lie 20 bases from the end of a record would teach a model to find that end.
     With `augment`, which a network needs, bases are mutated so that it cannot learn windows by heart, and windows are
-    cut at random so that it meets the ends of records.
+    cut at random so that it meets the ends of records. The kind of control named by `stress` is drawn more often.
     """
 
-    def __init__(self, sets: Sequence[Examples], context: tuple[int, int], augment: bool, rng: np.random.Generator):
+    def __init__(
+        self,
+        sets: Sequence[Examples],
+        context: tuple[int, int],
+        augment: bool,
+        stress: str | None,
+        rng: np.random.Generator,
+    ):
         kinds = list(dict.fromkeys([SITE, *(x.kind for x in sets)]))
         self.context, self.augment, self.rng = context, augment, rng
+        weights = np.array([STRESS if kind == stress else 1 for kind in kinds[1:]])
+        self.shares = weights / weights.sum()  # of each kind of control
         self.windows = [np.concatenate([x.codes for x in sets if x.kind == kind]) for kind in kinds]
         self.lenders = [_lenders(windows, rng) for windows in self.windows]
         # A window with its own flanks teaches more, and is drawn twice as often.
@@ -49,7 +59,7 @@ class Sampler:
 
     def draw(self) -> Batch:
         rng, kinds = self.rng, len(self.windows) - 1
-        counts = [SITES, *(rng.multinomial(CONTROLS, np.full(kinds, 1 / kinds)) if kinds else [])]
+        counts = [SITES, *(rng.multinomial(CONTROLS, self.shares) if kinds else [])]
         kind = np.repeat(np.arange(kinds + 1), counts)
         at = np.where(kind == 0, rng.integers(NEAR, CANDIDATES - NEAR, len(kind)), CANDIDATES // 2)
         codes = np.concatenate([self._cut(*part) for part in enumerate(np.split(at, np.cumsum(counts[:-1])))])

@@ -18,12 +18,13 @@ from jaxhmm.polya.offsets import Offsets
 from jaxhmm.polya.scorer import Scorer, Weights
 
 # The weights of the terms of `_loss`.
-EXACT, CLOSE, TOP, CONTRAST = 0.15, 0.85, 12.0, 9.0
+EXACT, CLOSE, TOP = 0.15, 0.85, 12.0
+CONTRAST, NETWORK_CONTRAST = 9.0, 14.0
 SHARPNESS = 1.3  # the posterior to this power stands in for picking the top score
 BLOCK, BLOCKS = 11, 9  # a site is one block of positions, and a control is several
 
 TABLE_RATE, NETWORK_RATE, CALIBRATION_RATE = 0.013, 0.004, 0.03
-WEIGHT_DECAY, NETWORK_WEIGHT_DECAY = 0.5, 1.0
+WEIGHT_DECAY, NETWORK_WEIGHT_DECAY = 0.5, 0.3
 GROUP, NETWORK_GROUP = 16, 8  # windows differentiated at once, so that their arrays stay near the cache
 
 
@@ -36,16 +37,17 @@ class Point(NamedTuple):
 
 
 def fit_discriminative(
-    start: Weights, anchor: int, sets: Sequence[Examples], steps: int, rng: np.random.Generator
+    start: Weights, anchor: int, sets: Sequence[Examples], steps: int, stress: str | None, rng: np.random.Generator
 ) -> Weights:
     """`start` after `steps` batches of AdamW on its tables, and on its network if it has one."""
-    sampler = Sampler(sets, Scorer.build(start, anchor).context, start.network is not None, rng)
+    sampler = Sampler(sets, Scorer.build(start, anchor).context, start.network is not None, stress, rng)
     point = Point(Offsets.zeros(start), start.network, np.zeros((2, len(sampler.windows) - 1), np.float32))
     state = _DIRECTION.init(point)
     for step in progress.track(range(steps), steps, "gradient"):
         done = (step + 1) / (steps + 1)
         pace = min(20 * done, (1 + np.cos(np.pi * done)) / 2)
-        point, state = jax.block_until_ready(_step(anchor, start, point, state, sampler.draw(), np.float32(pace)))
+        batch, shares = sampler.draw(), sampler.shares.astype(np.float32)
+        point, state = jax.block_until_ready(_step(anchor, start, point, state, batch, shares, np.float32(pace)))
     return jax.device_get(jax.jit(_weights)(start, point))
 
 
@@ -57,11 +59,13 @@ def _weights(start: Weights, point: Point) -> Weights:
 
 
 @jax.jit(static_argnums=0)
-def _step(anchor: int, start: Weights, point: Point, state: Any, batch: Batch, pace: Array) -> tuple[Point, Any]:
+def _step(
+    anchor: int, start: Weights, point: Point, state: Any, batch: Batch, shares: Array, pace: Array
+) -> tuple[Point, Any]:
     built, pull_back = jax.vjp(lambda x: (Scorer.build(_weights(start, x), anchor), x.calibration), point)
 
     def accumulate(total: Any, group: Batch) -> tuple[Any, None]:
-        return jax.tree.map(jnp.add, total, jax.grad(_loss, (0, 1))(*built, group)), None
+        return jax.tree.map(jnp.add, total, jax.grad(_loss, (0, 1))(*built, group, shares)), None
 
     groups = jax.tree.map(lambda x: x.reshape(-1, NETWORK_GROUP if point.network else GROUP, *x.shape[1:]), batch)
     gradient, _ = jax.lax.scan(accumulate, jax.tree.map(jnp.zeros_like, built), groups)
@@ -75,7 +79,7 @@ def _step(anchor: int, start: Weights, point: Point, state: Any, batch: Batch, p
     return Point(*moved), state
 
 
-def _loss(scorer: Scorer, calibration: Array, batch: Batch) -> Array:
+def _loss(scorer: Scorer, calibration: Array, batch: Batch, shares: Array) -> Array:
     """For a site, -log P(its base) - log P(within NEAR) + P(the top score is farther); for both, a logistic loss."""
     (before, after), scores = scorer.context, scorer(jnp.asarray(batch.codes))
     inside = batch.codes[:, before:-after] != OUTSIDE
@@ -97,6 +101,7 @@ def _loss(scorer: Scorer, calibration: Array, batch: Batch) -> Array:
 
     first = (CANDIDATES - BLOCKS * BLOCK + 1) // 2  # a control is labelled in the middle of its candidates
     blocks = jax.nn.logsumexp(scores[:, first : first + BLOCKS * BLOCK].reshape(-1, BLOCKS, BLOCK), 2)
-    site = placing + CONTRAST * jax.nn.softplus(-odds(total(jnp.abs(offset) <= BLOCK // 2))).mean(1)
-    control = CONTRAST * jax.nn.softplus(odds(blocks)).mean(1)[np.arange(len(blocks)), batch.kind - 1]
+    contrast = NETWORK_CONTRAST if scorer.network else CONTRAST
+    site = placing + contrast * (shares[None] * jax.nn.softplus(-odds(total(jnp.abs(offset) <= BLOCK // 2)))).sum(1)
+    control = contrast * jax.nn.softplus(odds(blocks)).mean(1)[np.arange(len(blocks)), batch.kind - 1]
     return jnp.where(batch.kind == 0, site / SITES, control / CONTROLS).sum()

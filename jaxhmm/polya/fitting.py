@@ -16,8 +16,8 @@ from jaxhmm.polya.model import SiteModel
 from jaxhmm.polya.network import Network
 from jaxhmm.polya.topology import Topology
 
-EPOCHS, NETWORK_EPOCHS = 4, 14
-CHANNELS, DEPTH = 32, 5
+EPOCHS, NETWORK_EPOCHS = 4, 20
+CHANNELS, DILATIONS = 32, (3, 9, 27, 81, 4)
 FEWEST_SITES = 50
 
 
@@ -28,6 +28,7 @@ def fit(
     neural: bool = False,
     iterations: int = 5,
     epochs: float | None = None,
+    stress: str | None = None,
     holdout: float = 0.1,
     seed: int = 0,
     credit: str = "",
@@ -39,7 +40,8 @@ def fit(
         topology: By default the 11 states of PASS.
         neural: Whether a convolutional network is trained with the chain, and adds to its scores.
         iterations: Of EM.
-        epochs: Passes of gradient training over the sites; 4 by default, or 14 if `neural`. 0 keeps EM's model.
+        epochs: Passes of gradient training over the sites; 4 by default, or 20 if `neural`. 0 keeps EM's model.
+        stress: A kind of control that counts three times as much as each other kind in gradient training.
         holdout: The share of genes and regions kept out of fitting.
         seed: Of the batches and of the network's start. The held-out windows do not depend on it.
         credit: Whose data these are, to be kept with the model.
@@ -56,6 +58,8 @@ def fit(
     if _count(sets) < FEWEST_SITES:
         raise ValueError(f"fitting needs at least {FEWEST_SITES} sites, got {_count(sets)}")
     training, held = split(sets, holdout)
+    if stress is not None and stress not in (kinds := sorted({x.kind for x in training} - {SITE})):
+        raise ValueError(f"stress must be a kind of control ({', '.join(kinds) or 'there is none'}), got {stress!r}")
     if not _count(training) or not _count(held):
         raise ValueError(
             f"holding out {holdout:g} of the genes and regions leaves {_count(training)} sites to fit and "
@@ -70,14 +74,22 @@ def fit(
             topology, sites, [sites[: max(map(len, controls), default=None)], *controls], iterations
         )
         if neural:
-            weights = weights._replace(network=Network.initial(rng, len(weights.signals), CHANNELS, DEPTH))
+            weights = weights._replace(network=Network.initial(rng, len(weights.signals), CHANNELS, DILATIONS))
         if epochs:
             from jaxhmm.polya.discriminative import fit_discriminative  # which loads optax
 
-            weights = fit_discriminative(weights, anchor, training, math.ceil(epochs * len(sites) / SITES), rng)
+            steps = math.ceil(epochs * len(sites) / SITES)
+            weights = fit_discriminative(weights, anchor, training, steps, stress, rng)
     model = SiteModel(jax.device_get(weights), tuple(topology.motifs), anchor)
     model = dataclasses.replace(model, threshold=calibrate(model, held))
-    settings = {"neural": neural, "iterations": iterations, "epochs": epochs, "holdout": holdout, "seed": seed}
+    settings = {
+        "neural": neural,
+        "iterations": iterations,
+        "epochs": epochs,
+        "stress": stress,
+        "holdout": holdout,
+        "seed": seed,
+    }
     provenance = {
         "credit": credit,
         "jaxhmm": jaxhmm.__version__,

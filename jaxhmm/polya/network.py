@@ -15,44 +15,46 @@ GAP_SCALE = 0.05  # a gap adds up many outputs, and a signal takes one
 
 
 class Network(eqx.Module):
-    """Motif detectors, then residual layers of three taps that lie 2, 4, 8, ... bases apart.
+    """Motif detectors, then residual layers of three taps.
 
     Attributes:
         motifs: (C, 4 MOTIF).
         layers: (depth, C, 3 C).
         biases: (depth + 1, C, 1).
         readout: (2M - 1, C), for the M signals and then the gaps.
+        dilations: For each layer, how many bases lie from one tap to the next.
     """
 
     motifs: Array
     layers: Array
     biases: Array
     readout: Array
+    dilations: tuple[int, ...] = eqx.field(static=True)
 
     @classmethod
-    def initial(cls, rng: np.random.Generator, signals: int, channels: int, depth: int) -> Self:
+    def initial(cls, rng: np.random.Generator, signals: int, channels: int, dilations: tuple[int, ...]) -> Self:
         """Random features with a readout of zero, so that training starts from the chain as it is."""
+        depth = len(dilations)
         arrays = (
             rng.normal(0, MOTIF**-0.5, (channels, 4 * MOTIF)),
             rng.normal(0, 0.5 * (3 * channels) ** -0.5, (depth, channels, 3 * channels)),
             np.zeros((depth + 1, channels, 1)),
             np.zeros((2 * signals - 1, channels)),
         )
-        return cls(*(jnp.asarray(x, jnp.float32) for x in arrays))
+        return cls(*(jnp.asarray(x, jnp.float32) for x in arrays), dilations=dilations)
 
     @property
     def radius(self) -> int:
         """How far an output looks to each side."""
-        return MOTIF // 2 + 2 ** (len(self.layers) + 1) - 2
+        return MOTIF // 2 + sum(self.dilations)
 
     def __call__(self, codes: Array) -> Array:
         """(..., T) codes to (2M - 1, ..., T - 2 radius) scores, which are 0 at unknown bases."""
         known = codes < UNKNOWN
         hidden = jax.nn.one_hot(codes, 4, dtype=self.motifs.dtype, axis=0) - known[None].astype(self.motifs.dtype) / 4
         hidden = _layer(hidden, self.motifs, self.biases[0], 1)
-        for i, kernel in enumerate(self.layers):
-            step = 2 ** (i + 1)
-            hidden = hidden[..., step:-step] + _layer(hidden, kernel, self.biases[i + 1], step)
+        for kernel, bias, step in zip(self.layers, self.biases[1:], self.dilations, strict=True):
+            hidden = hidden[..., step:-step] + _layer(hidden, kernel, bias, step)
         scale = np.where(np.arange(len(self.readout)) <= len(self.readout) // 2, 1, GAP_SCALE)
         scores = jnp.tensordot(self.readout * scale[:, None].astype(hidden.dtype), hidden, 1, precision="highest")
         return jnp.where(known[None, ..., self.radius : -self.radius], scores, 0)

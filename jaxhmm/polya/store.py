@@ -2,10 +2,12 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
+from jaxhmm import checks
 from jaxhmm.files import PathLike, read_archive, write_archive
 from jaxhmm.polya.model import SiteModel
 from jaxhmm.polya.network import Network
@@ -30,7 +32,7 @@ def load(model: PathLike) -> SiteModel:
             tuple(arrays[f"signal{m}"] for m in range(len(names))),
             arrays["spacers"],
             tuple(arrays[f"gap{m}"] for m in range(len(names) - 1)),
-            Network(*(jnp.asarray(arrays[name]) for name in _LAYERS)) if "readout" in arrays else None,
+            _network(header, arrays) if "readout" in arrays else None,
         )
         _check(weights, arrays)
         return SiteModel(
@@ -48,7 +50,14 @@ def save(model: SiteModel, path: PathLike) -> None:
     arrays |= {f"gap{m}": gap for m, gap in enumerate(weights.gaps)}
     arrays |= {name: getattr(weights.network, name) for name in _LAYERS if weights.network}
     header = {"names": model.names, "anchor": model.names[model.anchor], "threshold": model.threshold}
+    header |= {"dilations": weights.network.dilations} if weights.network else {}
     write_archive(path, KIND, {**header, "provenance": dict(model.provenance)}, arrays)
+
+
+def _network(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Network:
+    dilations = checks.integers("dilations", header["dilations"])
+    checks.shape("dilations", dilations, (len(arrays["layers"]),))
+    return Network(*(jnp.asarray(arrays[name]) for name in _LAYERS), dilations=dilations)
 
 
 def _check(weights: Weights, arrays: dict[str, np.ndarray]) -> None:

@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxhmm.compiling import WIDE_VECTORS
 from jaxhmm.polya import bases
@@ -18,6 +19,7 @@ from jaxhmm.polya.scorer import Scorer
 Item = TypeVar("Item")
 
 TILE, NETWORK_TILE = 2**14, 2**12  # a tile's intermediate arrays stay in a core's cache
+RUN = 2**18  # bases in one call, so that threads seldom wait for the interpreter
 LENGTH = 2**19  # of a tape, which is one thread's share of the work at a time
 
 
@@ -29,11 +31,13 @@ def join(texts: Sequence[str], room: int) -> tuple[np.ndarray, np.ndarray]:
 
 def score(scorer: Scorer, codes: np.ndarray, whole: bool = False) -> np.ndarray:
     """The (T,) scores of (T,) codes. For `whole` see `Scorer`."""
-    before, after = scorer.context
-    tile = NETWORK_TILE if scorer.network else TILE
-    padded = np.pad(codes, (before, after + -len(codes) % tile), constant_values=bases.OUTSIDE)
-    tiles = [_score(scorer, padded[i : i + before + tile + after], whole) for i in range(0, len(codes), tile)]
-    return np.concatenate(tiles)[: len(codes)]
+    (before, after), tile = scorer.context, _tile(scorer)
+    padded = np.pad(codes, (before, after + -len(codes) % RUN), constant_values=bases.OUTSIDE)
+    runs = [
+        _score(scorer, padded[i : i + before + RUN + after], -(-min(len(codes) - i, RUN) // tile), whole)
+        for i in range(0, len(codes), RUN)
+    ]
+    return np.concatenate(runs)[: len(codes)]
 
 
 def pack(items: Iterable[Item], size: Callable[[Item], int]) -> Iterator[list[Item]]:
@@ -49,7 +53,18 @@ def pack(items: Iterable[Item], size: Callable[[Item], int]) -> Iterator[list[It
         yield run
 
 
+def _tile(scorer: Scorer) -> int:
+    return NETWORK_TILE if scorer.network else TILE
+
+
 # Horner's rule waits on its last product, so twice the vector width is nearly twice the speed where a CPU has it.
 @jax.jit(compiler_options=WIDE_VECTORS)
-def _score(scorer: Scorer, codes: Array, whole: Array) -> Array:
-    return scorer(codes, whole)
+def _score(scorer: Scorer, codes: Array, tiles: Array, whole: Array) -> Array:
+    """(RUN,), of which only so many `tiles` are scored."""
+    tile = _tile(scorer)
+
+    def one(i: Array, scores: Array) -> Array:
+        own = lax.dynamic_slice_in_dim(codes, i * tile, tile + sum(scorer.context))
+        return lax.dynamic_update_slice_in_dim(scores, scorer(own, whole), i * tile, 0)
+
+    return lax.fori_loop(0, tiles, one, jnp.zeros(RUN, scorer.spacers.dtype))

@@ -75,7 +75,7 @@ def test_em_recovers_the_motif_and_the_gap_law(genome, float32):
 def test_a_network_trained_through_the_chain_learns_what_the_chain_cannot(rng, tmp_path, monkeypatch, float32):
     """Every record has a decoy with the same signals; only GGGGGG, beyond the chain's reach, marks the site."""
     monkeypatch.setattr(fitting, "CHANNELS", 8)
-    monkeypatch.setattr(fitting, "DEPTH", 2)
+    monkeypatch.setattr(fitting, "DILATIONS", (3, 2))
     parts = ([planted(rng, 60, 2) + "GGGGGG" + dna(rng, 30), planted(rng, 60, 38)] for _ in range(400))
     lines = (f">r{i} at={60 + 99 * (i % 2)}\n{''.join(x[:: -1 if i % 2 else 1])}\n" for i, x in enumerate(parts))
     (tmp_path / "in.fa").write_text("".join(lines))
@@ -94,7 +94,7 @@ def test_genes_and_neighbours_are_held_out_together(genome):
 
 def test_the_end_of_a_short_record_does_not_show_in_training(rng, tmp_path):
     (tmp_path / "in.fa").write_text("".join(f">r{i}\n{planted(rng, 40, 5)}\n" for i in range(60)))
-    batch = Sampler(jh.polya.from_fasta(tmp_path / "in.fa", at=40), (30, 10), False, rng).draw()
+    batch = Sampler(jh.polya.from_fasta(tmp_path / "in.fa", at=40), (30, 10), False, None, rng).draw()
     assert batch.codes.max() < bases.UNKNOWN
     assert {bases.to_text(x[29 + at : 31 + at]) for x, at in zip(batch.codes, batch.at, strict=True)} == {"CA"}
 
@@ -119,3 +119,14 @@ def test_bad_training_input_is_named(polya, options, bed, cause):
     Path("in.fa").write_text(">a\nACGTACGT\n")
     assert cause in polya("fit", "in.fa", "-o", "model", *options.split(), stdin=bed, fails=True)
     assert os.listdir() == ["in.fa"]
+
+
+def test_a_stressed_kind_of_control_is_drawn_three_times_as_often(rng, tmp_path):
+    kinds = ["site", "cds", "intron"] * 60
+    (tmp_path / "in.fa").write_text("".join(f">{x}{i}\n{dna(rng, 50)}\n" for i, x in enumerate(kinds)))
+    sets = jh.polya.from_fasta(tmp_path / "in.fa", 40, "cds|intron")
+    sampler = Sampler(sets, (30, 10), False, "intron", rng)
+    drawn = np.bincount(np.concatenate([sampler.draw().kind for _ in range(200)]))
+    assert drawn[2] / drawn[1] == pytest.approx(3, rel=0.15)
+    with pytest.raises(ValueError, match=r"kind of control \(cds, intron\), got 'utr'"):
+        jh.polya.fit(sets, stress="utr")

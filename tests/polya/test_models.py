@@ -39,12 +39,8 @@ def graded(name, path):
 
 @pytest.mark.parametrize("figure", TARGETS["arabidopsis"])
 @pytest.mark.parametrize("name", TARGETS)
-def test_accuracy_on_the_test_windows(name, figure, data_folder, float32, request):
-    found = graded(name, data_folder / "polya/arabidopsis_test_600nt.fa.gz")[figure]
-    assert found >= TARGETS["arabidopsis"][figure]
-    if (name, figure) == ("arabidopsis-neural", "cds"):
-        request.applymarker(pytest.mark.xfail(reason="the network reaches 0.915", strict=True))
-    assert found >= TARGETS[name][figure]
+def test_accuracy_on_the_test_windows(name, figure, data_folder, float32):
+    assert graded(name, data_folder / "polya/arabidopsis_test_600nt.fa.gz")[figure] >= TARGETS[name][figure]
 
 
 def test_the_network_finds_held_out_sites_near_the_end_of_a_record(data_folder, float32):

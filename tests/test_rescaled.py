@@ -1,0 +1,82 @@
+"""The scans of plain weights give the exact result or NaN, however the weights are spread."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxhmm as jh
+from jaxhmm.engine.rescaled import scans
+from jaxhmm.models import pieces
+from tests import oracles
+from tests.builders import KINDS, E, assert_trees_close, build, draw, random_model
+
+SEQUENCES, STEPS, LONGEST = 8, 40, 6
+
+
+@jax.jit
+def infer(dynamics, scores, lengths):
+    counts = jax.grad(lambda x: jh.engine.log_prob(x, scores, lengths)[0])(dynamics)
+    return jh.engine.posterior(dynamics, scores, lengths), counts
+
+
+def wild(rng, states, semi_markov):
+    """Log-weights up to 100 nats from 0, many of them -inf, and scores that favour one state after another."""
+
+    def weights(*shape):
+        values = rng.normal(size=shape) * rng.choice([1, 10, 30]) + rng.choice([0, 0, 30, -30])
+        return np.where(rng.random(shape) < rng.choice([0, 0.2, 0.5]), -np.inf, values)
+
+    durations = np.pad(weights(states, LONGEST), ((0, 0), (1, 0)), constant_values=-np.inf) if semi_markov else None
+    tail = weights(states, 2) if semi_markov else None
+    dynamics = jh.engine.Dynamics(weights(states), weights(states, states), durations, tail, weights(states))
+    heaviest = rng.choice([0, 0, 9, 100])
+    dynamics = jax.tree.map(lambda x: x - max(x.max() - heaviest, 0), dynamics)
+    spreads = rng.choice([0.3, 3, 10, 40], (SEQUENCES, 1, 1))
+    scores = spreads * rng.normal(size=(SEQUENCES, STEPS // 5, states)).repeat(5, 1)
+    scores[rng.random(scores.shape) < 0.01] = -np.inf
+    return jax.tree.map(lambda x: x.astype(np.float32), (dynamics, scores))
+
+
+@pytest.mark.parametrize(("states", "semi_markov"), [(3, False), (32, False), (3, True)])
+def test_a_proven_result_is_exact(states, semi_markov, rng):
+    proven = []
+    for _ in range(300):
+        arguments, lengths = wild(rng, states, semi_markov), rng.integers(1, STEPS + 1, SEQUENCES, np.int32)
+        with scans("linear"):
+            found, counts = jax.device_get(infer(*arguments, lengths))
+        with scans("logs"):
+            exact, exact_counts = jax.device_get(infer(*jax.tree.map(lambda x: x.astype(float), arguments), lengths))
+        sure = ~np.isnan(found.log_prob)
+        np.testing.assert_allclose(found.log_prob[sure], exact.log_prob[sure], rtol=1e-5, atol=2e-4)
+        assert_trees_close([x[sure] for x in found[1:]], [x[sure] for x in exact[1:]], atol=2e-4, equal_nan=False)
+        if sure.all():
+            assert_trees_close(counts, exact_counts, atol=2e-3, equal_nan=False)
+        proven += sure.tolist()
+    assert 0.2 < np.mean(proven) < 0.98
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_traced_call_falls_back_as_an_eager_one_does(kind, float32):
+    model = build(kind, [0.5, 0.5], np.eye(2), E.Gaussian([0.0, 10.0], [1.0, 1.0]))
+    y = np.stack([np.zeros(41), np.repeat([0.0, 10.0], [20, 21])])
+    expected = [oracles.recursion(model, oracles.log_emissions(model.emissions, x)).log_prob for x in y]
+    with scans("linear"):
+        fast = jh.engine.log_prob(model.dynamics(), model.emissions.log_prob(y.ravel()).reshape(2, 41, 2))
+    assert np.isnan(fast).tolist() == [False, True]
+    for found in (model.log_prob(y), jax.jit(lambda: model.log_prob(y))()):
+        np.testing.assert_allclose(found, expected, rtol=1e-6)
+
+
+def test_a_traced_batch_goes_through_in_pieces(rng, monkeypatch):
+    model = random_model(rng, "hmm")
+    y, lengths = np.stack([draw(model, 50, seed) for seed in range(7)]), rng.integers(0, 51, 7)
+
+    def program():
+        return jax.jit(jax.value_and_grad(lambda *x: jnp.arange(7.0) @ jh.HMM.log_prob(*x), (0, 1)))
+
+    whole = program()(model, y, lengths)
+    jax.clear_caches()
+    monkeypatch.setattr(pieces, "CPU_PIECE", 2 * 50 * 3)
+    assert "tensor<4x2x50xf64>" in program().lower(model, y, lengths).as_text()
+    assert_trees_close(program()(model, y, lengths), whole, atol=1e-10, equal_nan=False)
