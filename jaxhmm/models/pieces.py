@@ -75,7 +75,7 @@ def run(function: Callable[..., Any], shared: Any, pieces: Sequence[Piece], scan
 
 
 def in_turn(function: Callable[..., Any], batch: Batch, shape: Shape) -> Any:
-    """`function(batch)`, which has a row for each sequence, as a traced loop over pieces. That bounds a CPU's memory."""
+    """`function(batch)`, which has a row for each sequence, as a traced loop over pieces, to bound a CPU's memory."""
     count, length = batch.y.shape[:2]
     rows = _rows_per_piece(count, length, shape, 1) if count and jax.default_backend() == "cpu" else count
     if 2 * rows > count or not count:

@@ -1,6 +1,6 @@
 """A small dilated convolutional network, whose outputs are added to the chain's scores."""
 
-from typing import Self
+from typing import Any, Self
 
 import equinox as eqx
 import jax
@@ -25,23 +25,22 @@ class Network(eqx.Module):
         dilations: For each layer, how many bases lie from one tap to the next.
     """
 
-    motifs: Array
-    layers: Array
-    biases: Array
-    readout: Array
+    motifs: Any
+    layers: Any
+    biases: Any
+    readout: Any
     dilations: tuple[int, ...] = eqx.field(static=True)
 
     @classmethod
     def initial(cls, rng: np.random.Generator, signals: int, channels: int, dilations: tuple[int, ...]) -> Self:
         """Random features with a readout of zero, so that training starts from the chain as it is."""
         depth = len(dilations)
-        arrays = (
-            rng.normal(0, MOTIF**-0.5, (channels, 4 * MOTIF)),
-            rng.normal(0, 0.5 * (3 * channels) ** -0.5, (depth, channels, 3 * channels)),
-            np.zeros((depth + 1, channels, 1)),
-            np.zeros((2 * signals - 1, channels)),
+        motifs = rng.normal(0, MOTIF**-0.5, (channels, 4 * MOTIF))
+        layers = rng.normal(0, 0.5 * (3 * channels) ** -0.5, (depth, channels, 3 * channels))
+        network = cls(
+            motifs, layers, np.zeros((depth + 1, channels, 1)), np.zeros((2 * signals - 1, channels)), dilations
         )
-        return cls(*(jnp.asarray(x, jnp.float32) for x in arrays), dilations=dilations)
+        return jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), network)
 
     @property
     def radius(self) -> int:

@@ -57,7 +57,7 @@ def save(model: SiteModel, path: PathLike) -> None:
 def _network(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Network:
     dilations = checks.integers("dilations", header["dilations"])
     checks.shape("dilations", dilations, (len(arrays["layers"]),))
-    return Network(*(jnp.asarray(arrays[name]) for name in _LAYERS), dilations=dilations)
+    return Network(**{name: jnp.asarray(arrays[name]) for name in _LAYERS}, dilations=dilations)
 
 
 def _check(weights: Weights, arrays: dict[str, np.ndarray]) -> None:
