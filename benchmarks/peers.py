@@ -57,7 +57,7 @@ def dynamax(model: jh.HMM, y: jax.Array, parallel: bool = False) -> Calls:
         "jit(grad)": jax.grad(lambda *x: log_prob(*x).sum()),
         "viterbi": batched(inference.hmm_posterior_mode),
         "EM step": em_step,
-        "filter": batched(lambda *x: source.hmm_filter(*x).filtered_probs),
+        "filter": batched(source.hmm_filter),  # with the predictions, as ours
         "sample_path": batched(lambda *x: inference.hmm_posterior_sample(jax.random.key(0), *x)[1]),
     }
     return {work: functools.partial(jax.jit(function), point, y) for work, function in functions.items()}

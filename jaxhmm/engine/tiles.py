@@ -75,7 +75,7 @@ def transformable(route: Route, recursion: Recursion) -> Route:
 
 def lanes_for(batch: int, states: int, semi_markov: bool) -> int:
     """Whether a CPU should vectorise over LANES sequences or over the states of one: the cheaper, as measured."""
-    alone = min(1.35 * _padded(states), 24) if semi_markov else 1.9 * (_padded(states) + 10)
+    alone = min(1.35 * _padded(states), 24) if semi_markov else 1.2 * _padded(states) + 22
     return LANES if -(-batch // LANES) * LANES * states < batch * alone else 1
 
 
@@ -162,7 +162,8 @@ def _run_tile(recursion: Recursion, loops: Loops, layout: Layout, lattice: Latti
         return jax.tree.map_with_path(one, arrays)
 
     def evaluate(chunk: tuple[Array, Array]) -> Array:
-        found = jax.vmap(emissions.function, -1, -1)(chunk[0])
+        found = emissions.function(chunk[0].reshape(-1, 1)).T  # XLA vectorises this order of axes best
+        found = jnp.moveaxis(found.reshape(states, *layout.time[1:], -1), 0, 2)
         padding = [(0, 0), (0, 0), (0, layout.states - states), (0, 0)]
         return jnp.pad(jnp.where(chunk[1], found, -jnp.inf), padding, constant_values=-jnp.inf)
 

@@ -19,7 +19,6 @@ from jaxhmm.engine.tiles import Output
 from jaxhmm.linear import product
 
 LEAST_STATES, LEAST_BATCH = 32, 4  # below these, fused loops are faster
-ROWS = 32  # sequences that make a product worth its dispatch
 
 
 def suits(lattice: Lattice) -> bool:

@@ -220,7 +220,7 @@ class Model(Parameters):
         """The fields of `Dynamics` that describe durations."""
 
     def _run(self, task: Callable[..., Any], given: Batch | list[Batch], *options: Any) -> Any:
-        shape = self.shape
+        shape = self.shape._replace(traces=not any(x is engine.log_prob for x in options))
         parts = pieces.split(given, shape, whole=not checks.is_concrete(self, given))
         results = (
             found

@@ -12,7 +12,6 @@ import numpy as np
 
 from jaxhmm import checks
 from jaxhmm.compiling import compiled, is_eager
-from jaxhmm.engine import wide
 from jaxhmm.engine.calls import map_results
 from jaxhmm.engine.rescaled import scans
 from jaxhmm.engine.tiles import LANES, lanes_for
@@ -42,6 +41,7 @@ class Shape(NamedTuple):
     semi_markov: bool
     event_rank: int
     width: int  # numbers held for each position and state
+    traces: bool = True  # whether the task keeps anything of each position. If not, its pieces can be larger
 
 
 def each(function: Callable[..., Any], shared: Any, items: Sequence[Any]) -> Iterator[Any]:
@@ -179,12 +179,10 @@ def _rows_per_piece(count: int, length: int, shape: Shape, workers: int) -> int:
     work = count * size * (4 if shape.semi_markov else 1)
     threads = max(1, min(workers, work // SMALLEST_PIECE))
     lanes = lanes_for(-(-count // threads), shape.states, shape.semi_markov)
-    if shape.states >= wide.LEAST_STATES and not shape.semi_markov:
-        lanes = min(wide.ROWS, -(-count // threads))
     if lanes * size > LANES * CPU_PIECE:
         lanes = 1
     tiles = -(-count // lanes)
-    pieces = threads * -(-count * size // (threads * CPU_PIECE))
+    pieces = threads * -(-count * size // (threads * CPU_PIECE * (1 if shape.traces else 4)))
     return min(count, lanes * -(-tiles // pieces))
 
 
