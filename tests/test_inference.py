@@ -11,7 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxhmm as jh
-from jaxhmm.engine import spans, tiles
+from jaxhmm.engine import spans
+from jaxhmm.engine.layout import LANES, lanes_for
 from tests import oracles
 from tests.builders import KINDS, draw, laws, random_model, two_levels
 
@@ -51,7 +52,7 @@ def test_every_layout_gives_the_same(kind, layout, rng, monkeypatch):
     model = random_model(rng, kind, longest=9, zeros=0.3, empty=True, tail=True, apart=20.0)
     y = np.stack([draw(model, 200, seed) for seed in range(126)])
     lengths = rng.integers(1, 201, len(y))
-    assert tiles.lanes_for(len(y), 3, kind == "hsmm") == tiles.LANES
+    assert lanes_for(len(y), 3, kind == "hsmm") == LANES
     if layout == "accelerator":
         monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
         y, lengths = y[:100], lengths[:100]

@@ -4,12 +4,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy import stats
 
 import jaxhmm as jh
-from jaxhmm.engine.rescaled import scans
+from jaxhmm.engine.rescaled import scan_domain
 from jaxhmm.models import pieces
 from tests import oracles
-from tests.builders import KINDS, E, assert_trees_close, build, draw, random_model
+from tests.builders import KINDS, E, assert_trees_close, build, draw, laws, random_model
 
 SEQUENCES, STEPS, LONGEST = 8, 40, 6
 
@@ -43,9 +44,9 @@ def test_a_proven_result_is_exact(states, semi_markov, rng):
     proven = []
     for _ in range(300):
         arguments, lengths = wild(rng, states, semi_markov), rng.integers(1, STEPS + 1, SEQUENCES, np.int32)
-        with scans("linear"):
+        with scan_domain("linear"):
             found, counts = jax.device_get(infer(*arguments, lengths))
-        with scans("logs"):
+        with scan_domain("logs"):
             exact, exact_counts = jax.device_get(infer(*jax.tree.map(lambda x: x.astype(float), arguments), lengths))
         sure = ~np.isnan(found.log_prob)
         np.testing.assert_allclose(found.log_prob[sure], exact.log_prob[sure], rtol=1e-5, atol=2e-4)
@@ -61,7 +62,7 @@ def test_a_traced_call_falls_back_as_an_eager_one_does(kind, float32):
     model = build(kind, [0.5, 0.5], np.eye(2), E.Gaussian([0.0, 10.0], [1.0, 1.0]))
     y = np.stack([np.zeros(41), np.repeat([0.0, 10.0], [20, 21])])
     expected = [oracles.recursion(model, oracles.log_emissions(model.emissions, x)).log_prob for x in y]
-    with scans("linear"):
+    with scan_domain("linear"):
         fast = jh.engine.log_prob(model.dynamics(), model.emissions.log_prob(y.ravel()).reshape(2, 41, 2))
     assert np.isnan(fast).tolist() == [False, True]
     for found in (model.log_prob(y), jax.jit(lambda: model.log_prob(y))()):
@@ -80,3 +81,30 @@ def test_a_traced_batch_goes_through_in_pieces(rng, monkeypatch):
     monkeypatch.setattr(pieces, "CPU_PIECE", 2 * 50 * 3)
     assert "tensor<4x2x50xf64>" in program().lower(model, y, lengths).as_text()
     assert_trees_close(program()(model, y, lengths), whole, atol=1e-10, equal_nan=False)
+
+
+@pytest.mark.parametrize("states", [2, 32])
+def test_padding_is_not_scored_as_an_observation(states, rng):
+    emissions = E.Gamma(np.linspace(1, 5, states), np.full(states, 2.0))
+    model, y = jh.HMM(laws(rng, states), laws(rng, (states, states)), emissions), rng.gamma(2, size=(4, 10))
+    y[1, 7:] = 0
+    found = model.posterior(y, np.array([10, 7, 5, 0]))
+    expected = oracles.recursion(model, stats.gamma.logpdf(y[1, :7, None], 2, scale=emissions.mean / 2))
+    np.testing.assert_allclose(found.states[1], np.pad(expected.states, ((0, 3), (0, 0))), atol=1e-12)
+
+
+@pytest.mark.parametrize("mode", [jax.disable_jit, lambda: jax.debug_nans(True), jax.checking_leaks])
+def test_debugging_modes_see_no_fault_in_a_retry(mode, float32):
+    model, y = jh.HMM([0.5, 0.5], np.eye(2), E.Gaussian([0.0, 30.0], [1.0, 1.0])), np.array([[0.0, 30, 30]])
+    expected = oracles.recursion(model, oracles.log_emissions(model.emissions, y[0])).log_prob
+    with mode():
+        assert model.log_prob(y)[0] == pytest.approx(expected)
+
+
+def test_scores_may_be_wider_than_the_model():
+    class Promoting(E.Gaussian):
+        def log_prob(self, y, inputs=None):
+            return super().log_prob(y) + np.float64(1)
+
+    model = jh.HMM(*jax.tree.map(np.float32, (np.ones(1), np.ones((1, 1)), Promoting([0.0], [1.0]))))
+    assert model.log_prob(np.zeros(3, np.float32)) == pytest.approx(3 - 1.5 * np.log(2 * np.pi))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxhmm import checks
@@ -36,8 +37,7 @@ def call(
     function: Callable[..., Any], dynamics: Dynamics, scores: Scores, lengths: Any, *own: Any, spare_matrices: int = 0
 ) -> Any:
     """`function(dynamics, scores, lengths, *own)` on a flat batch. Arrays in `own` start with the batch's axes."""
-    deferred = isinstance(scores.emissions, Deferred)
-    shape, states = scores.emissions.shape if deferred else jnp.shape(scores.emissions), len(dynamics.log_initial)
+    shape, states = np.shape(scores.emissions), len(dynamics.log_initial)
     if len(shape) < 2 or shape[-1] != states:
         raise ValueError(f"log_emissions must have shape (..., T, {states}), got {shape}")
     if scores.segment_ends is not None:
@@ -54,9 +54,9 @@ def call(
     for name in ("log_initial", "log_transitions", "log_durations", "log_tail", "log_final"):
         if (x := getattr(dynamics, name)) is not None and checks.is_concrete(x):
             checks.require(name, x, x < jnp.inf, "be finite or -inf")
-    return (_flat if deferred else _compiled_flat)(
-        function, dynamics, scores, lengths, own
-    )  # its function holds tracers
+    # `jit` would keep the tracers that a deferred function holds.
+    flat = _flat if isinstance(scores.emissions, Deferred) else _compiled_flat
+    return flat(function, dynamics, scores, lengths, own)
 
 
 def settle(total: Array, scores: Scores, lengths: Array | None) -> Array:
@@ -80,7 +80,7 @@ def _flat(function: Callable[..., Any], dynamics: Dynamics, scores: Scores, leng
     if not length:
         scores = jax.tree.map(lambda x: jnp.zeros((len(x), 1, states), dtype), scores)
         lengths = jnp.zeros(len(scores.emissions), jnp.int32)
-    if lengths is not None:
+    if lengths is not None and not isinstance(scores.emissions, Deferred):
         padding = checks.in_padding(lengths, scores.emissions.shape[1], 1)
         scores = jax.tree.map(lambda x: jnp.where(padding, 0, x), scores)
 

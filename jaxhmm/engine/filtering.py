@@ -74,10 +74,10 @@ _filter.defjvp(lambda primals, tangents: jax.jvp(_filter_logs, primals, tangents
 def _filter_linear(dynamics: Dynamics, scores: Scores, lengths: Array | None, state: Array | None) -> Filter:
     start = dynamics.log_initial[None] if state is None else state[:, 0].astype(dynamics.log_initial.dtype)
     lattice = Lattice(Weights(start, None, dynamics.log_transitions[None]), scores)
-    _, after, (states, predicted, _, log_probs, _) = _filter_tiles(lattice, lengths)
+    _, after, found = _filter_tiles(lattice, lengths)
     window = after.initial if lengths is None else jnp.where(lengths[:, None] > 0, after.initial, start)
-    log_probs += settle(jnp.zeros_like(log_probs[:, 0]), scores, lengths)[:, None]
-    return Filter(log_probs, states, predicted, Untimed(window[:, None]))
+    log_probs = found.first + settle(jnp.zeros_like(window[:, 0]), scores, lengths)[:, None]
+    return Filter(log_probs, found.emissions, found.segment_ends, Untimed(window[:, None]))
 
 
 _filter_tiles = transformable(lambda *x: over_tiles(markov_linear.filter, fastest(), *x), markov_linear.filter)

@@ -12,7 +12,7 @@ from jaxhmm.engine.decoding import decode
 from jaxhmm.engine.dynamics import Dynamics
 from jaxhmm.engine.lattice import Lattice, Scores
 from jaxhmm.engine.likelihood import log_likelihood, posteriors
-from jaxhmm.engine.rescaled import scans
+from jaxhmm.engine.rescaled import scan_domain
 
 
 class Posterior(NamedTuple):
@@ -95,7 +95,8 @@ def _posterior(dynamics: Dynamics, scores: Scores, lengths: Array | None) -> Pos
     total = settle(total, scores, lengths)
     if dynamics.in_progress:
         found = jax.tree.map(lambda x: jnp.add(*jnp.split(x, 2, -1)), found)
-    broken = scans.value != "linear" and jnp.isnan(total)[:, None, None]  # a linear scan's NaN is looked at and redone
+    # Whoever asks for a linear scan alone discards its NaNs, so these arrays need not be copied.
+    broken = scan_domain.value != "linear" and jnp.isnan(total)[:, None, None]
     return Posterior(total, *(jnp.where(broken, jnp.nan, x) for x in (found.emissions, found.segment_ends)))
 
 

@@ -53,8 +53,8 @@ def _recursion(task: str, linear: bool, loops: Loops, weights: Weights, scores: 
     if task == "total":
         return total, None, None
     counts, found = _backward(linear, loops, weights, scores, logspace.shares(last, axes), trace, task == "counts")
-    if linear:  # an overflow on the way back ends up here
-        total = jnp.where(jnp.isfinite(counts.initial.sum(0)), total, jnp.nan)
+    if linear:
+        total = rescaled.unless_overflowed(total, counts.initial.sum(0))
     if found.segment_ends is not None:
         found = found._replace(segment_ends=found.segment_ends.at[-1, -1, -1].set(found.emissions[-1, -1, -1]))
     return total, counts, found

@@ -63,7 +63,10 @@ def backward(domain: Linear, weights: Weights, carry: Backward, chunk: Scores, t
 
 
 def filter(loops: Loops, weights: Weights, scores: Scores) -> Output:
-    """The next position's log-weights; and for each position the law after it, that before it, and its evidence."""
+    """The filter, in fields of the right shapes. `initial` holds the log-weights of the position after the last.
+
+    `emissions` is each position's law, `segment_ends` its prediction, and `first` its observation's log-probability.
+    """
     matrix, start = jnp.exp(weights.transitions), logspace.shares(weights.initial, 0)
 
     def step(ahead: Array, position: Scores) -> Any:

@@ -26,20 +26,20 @@ HEAVIEST = 10.0  # of a log-weight. Far heavier ones could take a backward scan 
 
 # A caller that can look at the results may ask for "linear" alone, and for "logs" only if that gave a NaN.
 # Then neither is compiled unless it is needed.
-scans = jax.make_user_context("either")
+scan_domain = jax.make_user_context("either")
 
 
 def or_logs(route: Callable[[bool, Lattice, Array | None], Output], lattice: Lattice, lengths: Array | None) -> Output:
     """The results of `route(True, ...)`, which scans plain weights, if they are exact; else of `route(False, ...)`."""
     linear, logs = (functools.partial(route, x, lattice, lengths) for x in (True, False))
-    if scans.value == "logs" or lattice.scores.arrivals is not None or lattice.scores.segment_ends is not None:
+    if scan_domain.value == "logs" or lattice.scores.arrivals is not None or lattice.scores.segment_ends is not None:
         return logs()
     if fastest() is not FUSED:  # a second run would double an accelerator's sequential steps
         if lattice.weights.durations is not None:
             return logs()
         return lax.cond(needs_no_proof(lattice.weights.transitions), linear, logs)
     found = linear()
-    if scans.value == "linear":
+    if scan_domain.value == "linear":
         return found
     return lax.cond((jnp.isnan(found[0]) & (lengths is None or lengths > 0)).any(), logs, lambda: found)
 
@@ -59,6 +59,11 @@ def proven(plain: tuple[Scale, Array], floored: tuple[Scale, Array], *weights: A
     (scale, rest), (higher, more) = plain, floored
     gain = (higher.total - scale.total) + (higher.error - scale.error) + (more - rest)
     return (gain < math.log(2)) & jnp.stack([x.max() < HEAVIEST for x in weights if x is not None]).all()
+
+
+def unless_overflowed(total: Array, first: Array) -> Array:
+    """`total`, or NaN if the backward scan overflowed, which shows in the sum of the `first` position's posterior."""
+    return jnp.where(jnp.isfinite(first), total, jnp.nan)
 
 
 def forward(loops: Loops, weights: Weights, scores: Scores, keep: bool) -> tuple[Scale, Array, Any]:

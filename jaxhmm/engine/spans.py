@@ -15,8 +15,9 @@ from jax import Array, lax
 
 from jaxhmm.engine import logspace
 from jaxhmm.engine.lattice import Lattice, Scale, Scores, Weights
+from jaxhmm.engine.layout import LANES, lanes_for
 from jaxhmm.engine.loops import FUSED, Loops, fastest
-from jaxhmm.engine.tiles import LANES, Output, Recursion, lanes_for, over_tiles
+from jaxhmm.engine.tiles import Output, Recursion, over_tiles
 
 Forward = Callable[[Loops, Weights, Scores], Any]  # gives the scale, then the log-weights of the last state
 
@@ -37,11 +38,14 @@ class Spans(NamedTuple):
     def of(cls, lattice: Lattice, lengths: Array | None, count: int) -> "Spans":
         batch, length, _ = lattice.scores.emissions.shape
         size = -(-length // count)
-        padding = (0, 0), (0, count * size - length), (0, 0)
-        scores = jax.tree.map(lambda x: jnp.pad(x, padding).reshape(batch * count, size, -1), lattice.scores)
+
+        def cut(x: Array) -> Array:
+            x = jnp.pad(x, [(0, 0), (0, count * size - length)] + [(0, 0)] * (x.ndim - 2))
+            return x.reshape(batch * count, size, *x.shape[2:])
+
         left = (jnp.full(batch, length) if lengths is None else lengths)[:, None] - size * jnp.arange(count)[None]
         own = jnp.clip(left, 0, size).astype(jnp.int32)
-        return cls(lattice, scores, own, (left > 0) & (left <= size))
+        return cls(lattice, jax.tree.map(cut, lattice.scores), own, (left > 0) & (left <= size))
 
     def run(self, recursion: Recursion, entering: Array, leaving: Array | float) -> Output:
         """`recursion` on each span, with these (B, C, K) weights of its first and last states, but for the outermost.

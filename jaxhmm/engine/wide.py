@@ -79,6 +79,7 @@ def run(task: str, lattice: Lattice, lengths: Array | None) -> Output:
         return onward * norm * likelihoods(plain, t)[0], _put(posterior, share * onward, t), other
 
     _, posterior, other = lax.fori_loop(0, length, backward, (zeros, blank, blank))
+    total = rescaled.unless_overflowed(total, posterior[:, 0].sum(1))
     if task == "posteriors":
         return total, Weights(posterior[:, 0], law), Scores(posterior, other)
     return total, Weights(posterior[:, 0], law, product("bti,btj->bij", trace, other) * matrix[None]), Scores(posterior)

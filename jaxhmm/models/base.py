@@ -108,15 +108,15 @@ class Model(Parameters):
 
     def log_prob(self, y: Any, lengths: Any = None, *, inputs: Any = None, allowed: Any = None) -> Any:
         """The log-likelihood of each sequence, (...): 0 if it is empty, and -inf if it is impossible."""
-        return self._run(tasks.infer, self.read(y, lengths, inputs, allowed), engine.log_prob)
+        return self._run(tasks.infer, self.read(y, lengths, inputs, allowed), engine.log_prob, retry=True, traces=False)
 
     def posterior(self, y: Any, lengths: Any = None, *, inputs: Any = None, allowed: Any = None) -> Any:
         """A `Posterior`: `.log_prob` (...), and the probabilities `.states` and `.ends`, (..., T, K)."""
-        return self._run(tasks.infer, self.read(y, lengths, inputs, allowed), engine.posterior)
+        return self._run(tasks.infer, self.read(y, lengths, inputs, allowed), engine.posterior, retry=True)
 
     def viterbi(self, y: Any, lengths: Any = None, *, inputs: Any = None, allowed: Any = None) -> Any:
         """A `Viterbi`: the most probable segmentation, as `.path` and `.ends` (..., T), and its `.log_prob` (...)."""
-        return self._run(tasks.infer, self.read(y, lengths, inputs, allowed), engine.viterbi)
+        return self._run(tasks.infer, self.read(y, lengths, inputs, allowed), engine.viterbi, retry=True)
 
     def filter(self, y: Any, lengths: Any = None, *, inputs: Any = None, allowed: Any = None, state: Any = None) -> Any:
         """A `Filter`: `.log_probs` (..., T), `.states` and `.predicted` (..., T, K), each given only the past.
@@ -128,7 +128,7 @@ class Model(Parameters):
             if self.varying and not isinstance(self.transitions, Logistic):
                 raise ValueError("a filter cannot go on from a state when the transitions are a list of T - 1 matrices")
             given = data.resume(self.emissions, given, state)
-        return self._run(tasks.filter, given)
+        return self._run(tasks.filter, given, retry=True)
 
     def smooth(self, y: Any, lengths: Any = None, *, lag: int, inputs: Any = None, allowed: Any = None) -> Any:
         """(..., T, K) the law of the state at t given the observations up to t + `lag`."""
@@ -219,13 +219,18 @@ class Model(Parameters):
     def _segments(self) -> dict[str, Any]:
         """The fields of `Dynamics` that describe durations."""
 
-    def _run(self, task: Callable[..., Any], given: Batch | list[Batch], *options: Any) -> Any:
-        shape = self.shape._replace(traces=not any(x is engine.log_prob for x in options))
+    def _run(
+        self,
+        task: Callable[..., Any],
+        given: Batch | list[Batch],
+        *options: Any,
+        retry: bool = False,
+        traces: bool = True,
+    ) -> Any:
+        """For `retry` see `pieces.run`, and for `traces` see `pieces.Shape`."""
+        shape = self.shape._replace(traces=traces)
         parts = pieces.split(given, shape, whole=not checks.is_concrete(self, given))
-        results = (
-            found
-            for found, _ in pieces.run(tasks.run, (task, self, options), parts, task in (tasks.infer, tasks.filter))
-        )
+        results = (found for found, _ in pieces.run(tasks.run, (task, self, options), parts, retry))
         return pieces.unpack(results, parts) if isinstance(given, list) else pieces.join(results, parts, given, shape)
 
     def _check_extent(self, length: int, *inputs: Any) -> None:

@@ -13,8 +13,8 @@ import numpy as np
 from jaxhmm import checks
 from jaxhmm.compiling import compiled, is_eager
 from jaxhmm.engine.calls import map_results
-from jaxhmm.engine.rescaled import scans
-from jaxhmm.engine.tiles import LANES, lanes_for
+from jaxhmm.engine.layout import LANES, lanes_for
+from jaxhmm.engine.rescaled import scan_domain
 from jaxhmm.models import sharding
 from jaxhmm.models.data import Batch, stack_batches
 from jaxhmm.threads import cores, in_threads
@@ -24,6 +24,8 @@ ACCELERATOR_PIECE = 2**27
 SMALLEST_PIECE = 2**15  # anything less is done before another thread could start on it
 SHORT = 2**14  # a single sequence up to this length is padded to a power of 2, like those of a list
 SHORTEST_PADDED = 64
+WORTH_SHARING = 2**14  # numbers. JAX copies a smaller array sooner than it takes over its memory
+DEBUGGING = "jax_disable_jit", "jax_debug_nans", "jax_check_tracer_leaks"  # these would object to a retry
 ALIGNMENT = 64  # bytes
 
 
@@ -54,20 +56,24 @@ def each(function: Callable[..., Any], shared: Any, items: Sequence[Any]) -> Ite
 _over_shards = compiled(sharding.over_shards)
 
 
-def run(function: Callable[..., Any], shared: Any, pieces: Sequence[Piece], scanning: bool = True) -> Iterator[Any]:
+def run(function: Callable[..., Any], shared: Any, pieces: Sequence[Piece], retry: bool = True) -> Iterator[Any]:
     """The compiled `function(shared, batch)` for each piece: a tree with a row for each sequence, and one of sums.
 
-    If it is `scanning`, its first array shows a NaN wherever the engine's fast scans could not prove their result.
+    With `retry`, its first float array must hold log-probabilities. The engine's linear scans then run alone, and a
+    piece for which they give a NaN runs again in logarithms.
     """
+
+    debugging = any(getattr(jax.config, name) for name in DEBUGGING)
+    retry = retry and is_eager() and jax.default_backend() == "cpu" and not debugging
 
     def one(shared: Any, batch: Batch) -> Any:
         call = functools.partial(_over_shards, function, sharding.of(batch.y), shared, batch)
-        if not (scanning and is_eager() and jax.default_backend() == "cpu" and checks.on_host(shared, batch)):
+        if not (retry and checks.on_host(shared, batch)):
             return call()
-        with scans("linear"):
+        with scan_domain("linear"):
             found = call()
-        if np.isnan(jax.tree.leaves(found)[0]).any():
-            with scans("logs"):
+        if np.isnan(next(x for x in jax.tree.leaves(found) if x.dtype.kind == "f")).any():
+            with scan_domain("logs"):
                 return call()
         return found
 
@@ -121,7 +127,7 @@ def join(results: Iterator[Any], pieces: list[Piece], data: Batch, shape: Shape)
             return x
         x = (np.asarray(x) if on_host else x)[tuple(map(slice, extent))]  # NumPy compiles nothing for each new shape
         x = x.reshape((*batch, *x.shape[1:]))
-        return jax.device_put(x) if on_host and x.size > SHORT else jnp.asarray(x)  # no copy; or less overhead
+        return jax.device_put(x) if on_host and x.size > WORTH_SHARING else jnp.asarray(x)
 
     if on_host and len(pieces) > 1:  # each is copied as it comes, so that its memory serves the next
         whole = jax.tree.map(lambda x: _aligned((count, *x.shape[1:]), x.dtype), first)

@@ -13,7 +13,7 @@ from jaxhmm import checks, engine, parameters
 from jaxhmm.emissions import Emission
 from jaxhmm.engine.calls import Untimed
 from jaxhmm.engine.deferred import Deferred
-from jaxhmm.engine.rescaled import scans
+from jaxhmm.engine.rescaled import scan_domain
 from jaxhmm.models import pieces
 from jaxhmm.models.data import Batch
 from jaxhmm.models.results import Counts, FilterState, Sample
@@ -69,20 +69,24 @@ def align(dynamics: engine.Dynamics, steps: int) -> engine.Dynamics:
     return eqx.tree_at(lambda x: x.log_transitions, dynamics, moves)
 
 
-def hand_over(model: "Model", batch: Batch, spare_matrices: int = 0) -> tuple[engine.Dynamics, Array]:
+def hand_over(model: "Model", batch: Batch) -> tuple[engine.Dynamics, Array]:
     """The engine's `dynamics` and `log_emissions`."""
-    dynamics = model.dynamics(blank_padding(batch).inputs)
-    return align(dynamics, batch.y.shape[1] - 1 + spare_matrices), model.scores(batch)
+    return _dynamics(model, batch, 0), model.scores(batch)
+
+
+def _dynamics(model: "Model", batch: Batch, spare_matrices: int) -> engine.Dynamics:
+    return align(model.dynamics(blank_padding(batch).inputs), batch.y.shape[1] - 1 + spare_matrices)
 
 
 def _deferring(model: "Model", batch: Batch, spare_matrices: int = 0) -> tuple[engine.Dynamics, Any]:
     """`hand_over`, with scores that are not kept: derivatives compute them anew, and an eager scan as it goes."""
-    dynamics, scores = hand_over(model, batch, spare_matrices)[0], jax.checkpoint(lambda: model.scores(batch))()
-    emissions, states = model.emissions, model.num_states
-    simple = not (emissions.event_shape or emissions.lags or model.varying or dynamics.in_progress)
-    small = sum(x.size for x in parameters.floats(emissions)) <= FEW_PARAMETERS * states
-    if scans.value == "linear" and simple and small and batch.inputs is batch.allowed is None and batch.y.size:
-        scores = Deferred(batch.y[..., None], lambda y: emissions.scores(y.ravel()).reshape(*y.shape[:-1], -1), states)
+    dynamics, emissions = _dynamics(model, batch, spare_matrices), model.emissions
+    scores = jax.checkpoint(lambda: model.scores(batch))()
+    scalars = not (emissions.event_shape or emissions.lags) and batch.inputs is None and batch.allowed is None
+    plain = not (model.varying or dynamics.in_progress) and scores.size and scores.dtype == batch.y.dtype
+    small = sum(x.size for x in parameters.floats(emissions)) <= FEW_PARAMETERS * model.num_states
+    if scan_domain.value == "linear" and scalars and plain and small:
+        return dynamics, Deferred(blank_padding(batch).y, lambda y: emissions.scores(y), model.num_states)
     return dynamics, scores
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxhmm import checks, parameters, threads
-from jaxhmm.engine.tiles import LANES
+from jaxhmm.engine.layout import LANES
 from jaxhmm.fit.frozen import Frozen, free_mask
 from jaxhmm.fit.online import anchoring, blocks, learner, processes, stream
 from jaxhmm.fit.online.learner import Learner, Options
