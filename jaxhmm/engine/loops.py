@@ -92,8 +92,8 @@ class Loops:
         """The result of `exact`. `fast` gives the same wherever no entry of `doubtful` is set."""
         return exact()
 
-    def scan(self, step: Callable[..., Any], carry: Any, xs: Any, reverse: bool = False) -> Any:
-        """`lax.scan`, which stores no more than its carries when it is differentiated."""
+    def scan(self, step: Callable[..., Any], carry: Any, xs: Any, reverse: bool = False, unroll: int = 1) -> Any:
+        """`lax.scan`, which stores no more than its carries when it is differentiated. Only a CPU unrolls."""
         return lax.scan(jax.checkpoint(step, prevent_cse=False), carry, xs, reverse=reverse)
 
     def sweep(self, chunk: Callable[..., Any], carry: Any, xs: Any, reverse: bool = False) -> Any:
@@ -133,8 +133,8 @@ class FusedLoops(Loops):
             count = self.sum(same, count)
         return lax.cond(count > 0, exact, fast)
 
-    def scan(self, step: Callable[..., Any], carry: Any, xs: Any, reverse: bool = False) -> Any:
-        return lax.scan(step, carry, xs, reverse=reverse)
+    def scan(self, step: Callable[..., Any], carry: Any, xs: Any, reverse: bool = False, unroll: int = 1) -> Any:
+        return lax.scan(step, carry, xs, reverse=reverse, unroll=unroll)
 
     def sweep(self, chunk: Callable[..., Any], carry: Any, xs: Any, reverse: bool = False) -> Any:
         # XLA copies the whole of a loop's array if it has an axis of size 1, so those are dropped and put back.

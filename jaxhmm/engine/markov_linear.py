@@ -3,6 +3,7 @@
 The initial and closing weights are already part of the first and last likelihoods.
 """
 
+import functools
 from typing import Any
 
 import jax.numpy as jnp
@@ -29,7 +30,9 @@ def forward(domain: Linear, weights: Weights, carry: Forward, chunk: Scores) -> 
         predicted = domain.raised(loops.through(weight, weights.transitions)) * (1 / total)
         return domain.emit(jnp.where(position.first, 1, predicted), position.emissions), (weight, total)
 
-    weight, (before, totals) = loops.scan(lambda weight, block: loops.scan(step, weight, block), carry.open, chunk)
+    # A step on a few numbers spends its time waiting for those of the last to pass through memory.
+    block = functools.partial(loops.scan, step, unroll=4 if carry.open.size <= 4 else 1)
+    weight, (before, totals) = loops.scan(block, carry.open, chunk)
     return Forward(weight, carry.scale.add(loops.sum(same, loops.sum(same, jnp.log(totals))))), before
 
 

@@ -75,7 +75,8 @@ def forward(loops: Loops, weights: Weights, scores: Scores, keep: bool) -> tuple
     recursion: Any = markov_linear if markov else semimarkov
     plain, floored = domains(loops, weights.initial)
     tables = {domain: jax.tree.map(domain.exp, weights) for domain in (plain, floored)}
-    unproven = ~needs_no_proof(weights.transitions) if markov else True
+    absent = (weights.initial == -jnp.inf) & (weights.transitions.max(0) == -jnp.inf)  # as are those that pad a tile
+    unproven = ~needs_no_proof(jnp.where(absent[:, None] | absent[None], 0, weights.transitions)) if markov else True
 
     def chunk(carry: Any, inputs: tuple[Scores, Array]) -> Any:
         (shifts, own, bound), (positions, last) = carry, inputs
