@@ -16,8 +16,10 @@ from jaxhmm.engine.spans import Spans
 from jaxhmm.engine.tiles import Output, over_tiles, transformable
 
 
-def log_forward(loops: Loops, weights: Weights, scores: Scores, keep: bool) -> tuple[Scale, Array, Any]:
+def forward(linear: bool, loops: Loops, weights: Weights, scores: Scores, keep: bool) -> tuple[Scale, Array, Any]:
     """The scale, the log-weights of the last segment, and the trace if it is to be kept."""
+    if linear:
+        return rescaled.forward(loops, weights, scores, keep)
     recursion: Any = markov if weights.durations is None else semimarkov
 
     def chunk(carry: Any, positions: Scores) -> Any:
@@ -47,7 +49,7 @@ def _backward(
 
 def _recursion(task: str, linear: bool, loops: Loops, weights: Weights, scores: Scores) -> Output:
     """`task` is "total", "posteriors" or "counts"."""
-    scale, last, trace = (rescaled.forward if linear else log_forward)(loops, weights, scores, task != "total")
+    scale, last, trace = forward(linear, loops, weights, scores, task != "total")
     axes = tuple(range(last.ndim - 1))
     total = scale.restore(logspace.total(last, axes))
     if task == "total":
@@ -67,9 +69,8 @@ def _route(task: str, linear: bool, lattice: Lattice, lengths: Array | None) -> 
     count = 1 if linear and on_cpu else spans.count_for(lattice)  # spans gain a CPU nothing over the linear scan
     if count == 1:
         return over_tiles(recursion, fastest(), lattice, lengths)
-    forward = functools.partial(rescaled.forward if linear else log_forward, keep=False)
-    parts = Spans.of(lattice, lengths, count)
-    return spans.total(forward, parts) if task == "total" else spans.expect(forward, recursion, parts)
+    transfer, parts = functools.partial(forward, linear, keep=False), Spans.of(lattice, lengths, count)
+    return spans.total(transfer, parts) if task == "total" else spans.expect(transfer, recursion, parts)
 
 
 def _fastest(task: str, lattice: Lattice, lengths: Array | None) -> Output:

@@ -13,13 +13,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxhmm.engine import causal, logspace, rescaled
+from jaxhmm.engine import causal, likelihood, logspace, rescaled
 from jaxhmm.engine.calls import call, settle
 from jaxhmm.engine.causal import Position, Process
 from jaxhmm.engine.dynamics import Dynamics
 from jaxhmm.engine.inference import lattice_of
 from jaxhmm.engine.lattice import Lattice, Scores, Weights
-from jaxhmm.engine.likelihood import log_forward
 from jaxhmm.engine.loops import Loops, fastest, pick, same
 from jaxhmm.engine.tiles import Output, over_tiles, transformable
 
@@ -57,7 +56,7 @@ def _sample_states(dynamics: Dynamics, scores: Scores, lengths: Array | None, se
 
 def _walk(linear: bool, loops: Loops, weights: Weights, scores: Scores) -> Output:
     """A Markov model's walk back. It gives each position's state plus 1, which leaves 0 for padding."""
-    scale, last, trace = (rescaled.forward if linear else log_forward)(loops, weights, scores, True)
+    scale, last, trace = likelihood.forward(linear, loops, weights, scores, True)
     constant = jnp.exp(weights.transitions) if linear else weights.transitions
 
     def step(chances: Array, inputs: tuple[Scores, Array]) -> Any:

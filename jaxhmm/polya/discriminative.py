@@ -42,12 +42,13 @@ def fit_discriminative(
     """`start` after `steps` batches of AdamW on its tables, and on its network if it has one."""
     sampler = Sampler(sets, Scorer.build(start, anchor).context, start.network is not None, stress, rng)
     point = Point(Offsets.zeros(start), start.network, np.zeros((2, len(sampler.windows) - 1), np.float32))
-    state = _DIRECTION.init(point)
+    state, shares = _DIRECTION.init(point), sampler.shares.astype(np.float32)
     for step in progress.track(range(steps), steps, "gradient"):
         done = (step + 1) / (steps + 1)
         pace = min(20 * done, (1 + np.cos(np.pi * done)) / 2)
-        batch, shares = sampler.draw(), sampler.shares.astype(np.float32)
-        point, state = jax.block_until_ready(_step(anchor, start, point, state, batch, shares, np.float32(pace)))
+        point, state = jax.block_until_ready(
+            _step(anchor, start, point, state, sampler.draw(), shares, np.float32(pace))
+        )
     return jax.device_get(jax.jit(_weights)(start, point))
 
 

@@ -31,10 +31,10 @@ def join(texts: Sequence[str], room: int) -> tuple[np.ndarray, np.ndarray]:
 
 def score(scorer: Scorer, codes: np.ndarray, whole: bool = False) -> np.ndarray:
     """The (T,) scores of (T,) codes. For `whole` see `Scorer`."""
-    (before, after), tile = scorer.context, _tile(scorer)
+    before, after = scorer.context
     padded = np.pad(codes, (before, after + -len(codes) % RUN), constant_values=bases.OUTSIDE)
     runs = [
-        _score(scorer, padded[i : i + before + RUN + after], -(-min(len(codes) - i, RUN) // tile), whole)
+        _score(scorer, padded[i : i + before + RUN + after], min(len(codes) - i, RUN), whole)
         for i in range(0, len(codes), RUN)
     ]
     return np.concatenate(runs)[: len(codes)]
@@ -53,18 +53,14 @@ def pack(items: Iterable[Item], size: Callable[[Item], int]) -> Iterator[list[It
         yield run
 
 
-def _tile(scorer: Scorer) -> int:
-    return NETWORK_TILE if scorer.network else TILE
-
-
 # Horner's rule waits on its last product, so twice the vector width is nearly twice the speed where a CPU has it.
 @jax.jit(compiler_options=WIDE_VECTORS)
-def _score(scorer: Scorer, codes: Array, tiles: Array, whole: Array) -> Array:
-    """(RUN,), of which only so many `tiles` are scored."""
-    tile = _tile(scorer)
+def _score(scorer: Scorer, codes: Array, length: Array, whole: Array) -> Array:
+    """(RUN,), of which only the tiles that cover the first `length` are scored."""
+    tile = NETWORK_TILE if scorer.network else TILE
 
     def one(i: Array, scores: Array) -> Array:
         own = lax.dynamic_slice_in_dim(codes, i * tile, tile + sum(scorer.context))
         return lax.dynamic_update_slice_in_dim(scores, scorer(own, whole), i * tile, 0)
 
-    return lax.fori_loop(0, tiles, one, jnp.zeros(RUN, scorer.spacers.dtype))
+    return lax.fori_loop(0, -(-length // tile), one, jnp.zeros(RUN, scorer.spacers.dtype))
