@@ -1,7 +1,8 @@
 """Batched, differentiable hidden Markov and semi-Markov models in JAX."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from jaxhmm import lazy
 
 if TYPE_CHECKING:
     from jaxhmm import constraints as constraints
@@ -43,10 +44,10 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 # Names are imported on first use, so that the command line can show its help without loading JAX.
-_MODULES = ["constraints", "durations", "emissions", "engine", "ion", "plot", "polya", "store", "transitions"]
 _HOMES = {
-    "engine": ["Filter", "Path", "Posterior", "Viterbi"],
-    "fit": [
+    "": ["constraints", "durations", "emissions", "engine", "ion", "plot", "polya", "store", "transitions"],
+    "jaxhmm.engine": ["Filter", "Path", "Posterior", "Viterbi"],
+    "jaxhmm.fit": [
         "Batches",
         "Fit",
         "Prior",
@@ -60,21 +61,14 @@ _HOMES = {
         "online",
         "standard_errors",
     ],
-    "models": ["Counts", "FilterState", "HMM", "HSMM", "Sample", "pad", "segments"],
-    "parameters": ["parameter"],
-    "store": ["load", "save"],
+    "jaxhmm.models": ["Counts", "FilterState", "HMM", "HSMM", "Sample", "pad", "segments"],
+    "jaxhmm.parameters": ["parameter"],
+    "jaxhmm.store": ["load", "save"],
 }
-__all__ = [*_MODULES, *(name for names in _HOMES.values() for name in names)]
+__all__ = [name for names in _HOMES.values() for name in names]
 
-
-def __getattr__(name: str) -> Any:
-    if name in _MODULES:
-        return importlib.import_module(f"jaxhmm.{name}")
-    for home, names in _HOMES.items():
-        if name in names:
-            globals()[name] = getattr(importlib.import_module(f"jaxhmm.{home}"), name)
-            return globals()[name]
-    raise AttributeError(f"module 'jaxhmm' has no attribute {name!r}")
+if not TYPE_CHECKING:
+    __getattr__ = lazy.exports(__name__, _HOMES)
 
 
 def __dir__() -> list[str]:

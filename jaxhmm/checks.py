@@ -1,10 +1,22 @@
 """Checks of arguments. Values are checked when they are concrete; under tracing a bad one gives NaN."""
 
-from typing import Any
+from collections.abc import Sequence
+from decimal import Decimal
+from numbers import Real
+from typing import Any, Protocol, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
+
+
+class SupportsArray(Protocol):
+    def __array__(self) -> np.ndarray: ...
+
+
+Numbers: TypeAlias = ArrayLike | Sequence[Any] | SupportsArray  # also nested lists, and pandas' series and frames
+PLAIN_ITEMS = {bool, int, float, np.ndarray, np.float32, np.float64, np.int64}  # these cannot hide a mask
 
 
 def is_concrete(*trees: Any) -> bool:
@@ -28,16 +40,49 @@ def namespace(*arrays: Any) -> Any:
 
 
 def numbers(name: str, value: Any) -> Any:
-    """`value` as an array of real numbers: a NumPy one, if it is on the host. Masked entries become NaN."""
+    """`value` as an array of real numbers: a NumPy one, if it is on the host.
+
+    Whatever marks an entry as missing becomes NaN: a mask, None, or pandas' NA.
+    """
     try:
-        if isinstance(value, np.ma.MaskedArray):
-            value = np.ma.filled(value.astype(float), np.nan)
-        array = namespace(value).asarray(value)
+        if isinstance(value, list | tuple) and not set(map(type, jax.tree.leaves(value))) <= PLAIN_ITEMS:
+            value = jax.tree.map(_unmasked, value)
+        array = _unmasked(value)
+        array = namespace(array).asarray(array)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
+    if array.dtype == object:
+        array = _from_objects(name, array)
     if array.dtype.kind not in "biuf" and array.dtype != jnp.bfloat16:
         raise TypeError(f"{name} must hold real numbers, got {type(value).__name__} with dtype {array.dtype}")
     return array
+
+
+def is_table(value: Any) -> bool:
+    """Whether `value` is a data frame, whose rows are positions."""
+    return hasattr(value, "columns")
+
+
+def _unmasked(value: Any) -> Any:
+    if isinstance(value, np.ma.MaskedArray):
+        return np.ma.filled(value.astype(np.promote_types(value.dtype, np.float32)), np.nan)
+    if hasattr(value, "isna") and hasattr(value, "to_numpy"):
+        types = list(value.dtypes) if is_table(value) else [value.dtype]
+        if all(x.kind in "biuf" for x in types) and not (len(set(types)) == 1 and isinstance(types[0], np.dtype)):
+            return value.to_numpy(float, na_value=np.nan)
+    return value
+
+
+def _from_objects(name: str, array: np.ndarray) -> np.ndarray:
+    def number(item: Any) -> float:
+        if item is None or type(item).__name__ == "NAType":
+            return np.nan
+        if isinstance(item, Real | Decimal | np.bool_):
+            return float(item)
+        cure = "; for several sequences, pass a list of them" if np.ndim(item) else ""
+        raise TypeError(f"{name} must hold real numbers, but it holds a {type(item).__name__}{cure}")
+
+    return np.fromiter(map(number, array.flat), float, array.size).reshape(array.shape)
 
 
 def float_type(*arrays: Any) -> np.dtype:
@@ -98,3 +143,11 @@ def in_padding(lengths: Any, longest: int, trailing: int = 0) -> Any:
         return np.False_
     positions = np.arange(longest, dtype=np.int32).reshape((1,) * lengths.ndim + (-1,))
     return (positions >= lengths[..., None])[(..., *(None,) * trailing)]
+
+
+def grow(x: Any, axis: int, size: int) -> Any:
+    """`x`, padded with zeros to this size along an axis."""
+    if x.shape[axis] == size:
+        return x
+    zeros = np.zeros((*x.shape[:axis], size - x.shape[axis], *x.shape[axis + 1 :]), x.dtype)
+    return namespace(x).concatenate([x, zeros], axis)

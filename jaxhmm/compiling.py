@@ -1,5 +1,6 @@
-"""`jit` for functions of models."""
+"""`jit` for functions of models, with a choice of how hard to optimise."""
 
+import enum
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +10,24 @@ import jax.extend
 import numpy as np
 
 ARRAYS = (jax.Array, jax.core.Tracer, np.ndarray, np.generic)
-WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}  # where the CPU has them. Only an outermost `jit` takes options
+WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}  # where the CPU has them
+
+
+class Effort(enum.Enum):
+    """A small job waits for the compiler and a large one for the machine code."""
+
+    LEAST = 0  # compiles in a third of the time, and runs 3 to 10 times as long
+    QUICK = 1
+    FULL = 2
+
+    @property
+    def options(self) -> dict[str, Any]:
+        if self is Effort.FULL:
+            return WIDE_VECTORS
+        quick = {"xla_backend_optimization_level": self.value, "xla_llvm_disable_expensive_passes": True}
+        # The older emitters compile in half the time. Later versions of XLA refuse the option.
+        return quick | ({"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {})
+
 
 with jax.core.eval_context():
     _UNTRACED = jax.extend.core.get_opaque_trace_state()
@@ -23,7 +41,7 @@ def is_eager() -> bool:
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function` under `jit`, with every leaf that is not an array held static. It must return only arrays.
 
-    That restriction makes a call several times cheaper than `equinox.filter_jit`'s.
+    That restriction makes a call several times cheaper than `equinox.filter_jit`'s. A call may name its `effort=`.
     """
 
     def on_leaves(static: Any, arrays: list[Any]) -> Any:
@@ -32,13 +50,17 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
         return function(*structure.unflatten(leaves))
 
     on_leaves.__name__ = function.__name__
-    inner, outermost = (jax.jit(on_leaves, static_argnums=0, compiler_options=x) for x in (None, WIDE_VECTORS))
+
+    @functools.cache
+    def program(effort: Effort | None) -> Callable[..., Any]:
+        return jax.jit(on_leaves, static_argnums=0, compiler_options=effort and effort.options)
 
     @functools.wraps(function)
-    def call(*arguments: Any) -> Any:
+    def call(*arguments: Any, effort: Effort = Effort.FULL) -> Any:
         leaves, structure = jax.tree.flatten(arguments)
         others = tuple([None if isinstance(x, ARRAYS) else x for x in leaves])
         arrays = [x if other is None else None for x, other in zip(leaves, others, strict=True)]
-        return (outermost if is_eager() else inner)((structure, others, tuple(map(type, others))), arrays)
+        static = structure, others, tuple(map(type, others))
+        return program(effort if is_eager() else None)(static, arrays)  # only an outermost `jit` takes options
 
     return call

@@ -13,9 +13,12 @@ from jax import Array, lax
 
 from jaxhmm import checks
 from jaxhmm.engine import logspace
-from jaxhmm.linear import product
+from jaxhmm.linear import cholesky, product
 
 SUM_TOLERANCE = 2e-4  # admits probabilities printed to four decimals
+ROUNDING = float(np.finfo(np.float32).eps)
+FINEST = 2.0**-11  # of a value: the least natural step, such as a standard deviation, that float32 resolves well
+RANGE = 1e-32, 1e32  # within which float32 has room to spare
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +47,14 @@ class Constraint:
         """Which entries to count as degrees of freedom."""
         return free
 
+    def needs_float64(self, value: np.ndarray, unit: Any) -> bool:
+        """Whether float32 would spoil this float64 value, whose natural step is `unit`."""
+        return bool((FINEST * abs(value) > unit).any())
+
+    def widened(self, value: Any) -> Any:
+        """A float32 value in float64."""
+        return value.astype(np.float64)
+
 
 class Positive(Constraint):
     must = "be positive and finite"
@@ -60,6 +71,9 @@ class Positive(Constraint):
     def independent(self, value: np.ndarray, free: np.ndarray) -> np.ndarray:
         return free & (value > 0)
 
+    def needs_float64(self, value: np.ndarray, unit: Any) -> bool:
+        return bool((((value > 0) & (value < RANGE[0])) | (value > RANGE[1]) | (unit < FINEST)).any())
+
 
 class NonNegative(Positive):
     must = "be finite and not negative"
@@ -71,7 +85,12 @@ class NonNegative(Positive):
         return 2 * (jnp.sqrt(new) - jnp.sqrt(old))
 
     def keep_possible(self, old: Array, new: Array, least: Array, free: Any) -> Array:
-        return jnp.maximum(new, jnp.minimum(old, least))
+        arrays = checks.namespace(new)
+        return arrays.maximum(new, arrays.minimum(old, least))
+
+    def needs_float64(self, value: np.ndarray, unit: Any) -> bool:
+        """A count's natural step is its square root."""
+        return super().needs_float64(value, unit) or bool((FINEST**2 * value > 1).any())
 
 
 class Probability(NonNegative):
@@ -85,11 +104,16 @@ class Probability(NonNegative):
         return jnp.where(free, logspace.shares(odds, 0)[0], value)
 
     def keep_possible(self, old: Array, new: Array, least: Array, free: Any) -> Array:
-        least = jnp.maximum(least, jnp.finfo(old.dtype).eps)
-        return jnp.minimum(super().keep_possible(old, new, least, free), jnp.maximum(old, 1 - least))
+        arrays = checks.namespace(new)
+        least = arrays.maximum(least, jnp.finfo(old.dtype).eps)
+        return arrays.minimum(super().keep_possible(old, new, least, free), arrays.maximum(old, 1 - least))
 
     def independent(self, value: np.ndarray, free: np.ndarray) -> np.ndarray:
         return free & (value > 0) & (value < 1)
+
+    def needs_float64(self, value: np.ndarray, unit: Any) -> bool:
+        lost = abs(value.astype(np.float32) - value)  # from the chance of the opposite
+        return super().needs_float64(value, unit) or bool((lost > FINEST * (1 - value)).any())
 
 
 class Simplex(NonNegative):
@@ -110,6 +134,13 @@ class Simplex(NonNegative):
         largest = np.where(free, value, 0).argmax(-1, keepdims=True)
         return free & (np.indices(value.shape)[-1] != largest)
 
+    def widened(self, value: Any) -> Any:
+        """A sum that only rounding keeps from 1 becomes 1. Over a million steps it would be worth 0.05 nats."""
+        value = super().widened(value)
+        total = value.sum(-1, keepdims=True)
+        total = checks.namespace(value).where(abs(total - 1) <= 2 * ROUNDING, total, 1)
+        return value / (total if isinstance(total, np.ndarray) else lax.stop_gradient(total))
+
 
 class SimplexOrZero(Simplex):
     must = "have rows of probabilities that sum to 1 or are all zero"
@@ -124,19 +155,22 @@ class PositiveDefinite(Constraint):
     def holds(self, value: Any, tolerance: float = SUM_TOLERANCE) -> Any:
         if value.ndim < 2 or value.shape[-1] != value.shape[-2]:
             return np.False_
-        arrays = checks.namespace(value)
         with np.errstate(all="ignore"):
             correlation = value / self._scale(value)
             symmetric = (abs(correlation - correlation.swapaxes(-1, -2)) <= tolerance).all((-1, -2))
-        correlation = arrays.where(symmetric[..., None, None], correlation, 0)
-        return arrays.linalg.eigvalsh(correlation if arrays is np else lax.stop_gradient(correlation))[..., 0] > 0
+        if not isinstance(value, np.ndarray):
+            return symmetric & (cholesky(lax.stop_gradient(correlation))[0].diagonal(0, -2, -1) > 0).all(-1)
+        return np.linalg.eigvalsh(np.where(symmetric[..., None, None], correlation, 0))[..., 0] > 0
 
     def move(self, value: Array, offset: Array, free: Any) -> Array:
         eye = jnp.broadcast_to(jnp.eye(value.shape[-1], dtype=bool), value.shape)
-        root = product(
-            "...ef,...fg->...eg", jnp.linalg.cholesky(value), jnp.where(eye, jnp.exp(offset / 2), jnp.tril(offset))
-        )
+        root = product("...ef,...fg->...eg", cholesky(value)[0], jnp.where(eye, jnp.exp(offset / 2), jnp.tril(offset)))
         return jnp.where(free, product("...ef,...gf->...eg", root, root), value)
+
+    def needs_float64(self, value: np.ndarray, unit: Any) -> bool:
+        """Rounding disturbs the least eigenvalue of the correlations by about ROUNDING."""
+        nearly_singular = (np.linalg.eigvalsh(value / self._scale(value))[..., 0] < FINEST).any()
+        return bool(nearly_singular) or POSITIVE.needs_float64(value.diagonal(0, -2, -1), 1)
 
     def change(self, old: Array, new: Array) -> Array:
         return (new - old) / self._scale(new + old)

@@ -40,16 +40,14 @@ def anchor(model: Any, free: Any, observations: Any, inputs: Any) -> tuple[Any, 
 
     def set_frame(part: Framed, free: Any) -> Framed:
         frame = part.choose_frame(observations, inputs, free)
-        return part.shifted(frame.origin).replace(frame=frame)
+        return part.shifted(frame.origin).edit(frame=frame)
 
-    return _map(set_frame, model, free), _map(lambda part: part.replace(frame=Frame(False, False)), free)
+    return _map(set_frame, model, free), _map(lambda part: part.edit(frame=Frame(False, False)), free)
 
 
 def release(model: Any) -> Any:
     """The inverse of `anchor`."""
-    return _map(
-        lambda part: part if part.frame is None else part.shifted(-part.frame.origin).replace(frame=None), model
-    )
+    return _map(lambda part: part if part.frame is None else part.shifted(-part.frame.origin).edit(frame=None), model)
 
 
 def present(model: Any) -> bool:

@@ -3,9 +3,10 @@
 import abc
 import dataclasses
 import functools
+import operator
 import textwrap
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar, dataclass_transform
 
 import equinox as eqx
 import jax
@@ -14,6 +15,7 @@ import numpy as np
 from jax import Array
 
 from jaxhmm import checks, constraints
+from jaxhmm.checks import Numbers
 from jaxhmm.constraints import REAL, Constraint
 
 # A model that is edited as a pytree skips its constructor, so each call checks it again, but
@@ -21,30 +23,34 @@ from jaxhmm.constraints import REAL, Constraint
 EDITED_SUM_TOLERANCE = 1e-2
 
 Module = TypeVar("Module")
-
-if TYPE_CHECKING:
-
-    class _Base(metaclass=abc.ABCMeta):
-        """Constructors convert whatever they are given, which a dataclass's signature cannot tell a type checker."""
-
-        __dataclass_fields__: ClassVar[dict[str, Any]]
-
-        def __init__(self, *values: Any, **named: Any): ...  # noqa: B027
-
-else:
-    _Base = eqx.Module
+Tree = TypeVar("Tree")
+Given = TypeVar("Given")
+Held = TypeVar("Held")
 
 
 def parameter(constraint: Constraint = REAL, names: dict[str, Any] | None = None, **options: Any) -> Any:
     """Declare a field as an array in the set `constraint`. It is converted, checked, and kept there by fitters.
 
-    `names` are words that may be given in its place, with what they stand for.
+    Args:
+        constraint: One of `jaxhmm.constraints`.
+        names: Words that may be given in place of an array, with what they stand for.
+        options: For `equinox.field`, such as `default`.
+
+    Returns:
+        A dataclass field.
+
+    Example:
+        >>> class Scaled(jh.emissions.Gaussian):
+        ...     gain: jax.Array = jh.parameter(jh.constraints.POSITIVE, default=1.0)
+        >>> Scaled([0.0, 1.0], 1.0, gain=[2, 3]).gain.tolist()
+        [2.0, 3.0]
     """
     converter = functools.partial(_convert, constraint, names or {})
     return eqx.field(converter=converter, metadata={"constraint": constraint}, **options)
 
 
 def _convert(constraint: Constraint, names: dict[str, Any], value: Any) -> Any:
+    """A concrete value stays on the host in its own precision, until `__check_init__` has seen all the fields."""
     if isinstance(value, str):
         return names.get(value, value)
     if value is None or isinstance(value, eqx.Module):
@@ -53,11 +59,34 @@ def _convert(constraint: Constraint, names: dict[str, Any], value: Any) -> Any:
         array = checks.numbers("", value)
     except (TypeError, ValueError):
         return value  # refused by __check_init__, which knows the field's name
-    with jax.ensure_compile_time_eval():
-        array = array.astype(checks.float_type(array))
-        if checks.is_concrete(array):
-            return jax.device_put(array)
+    if checks.is_concrete(array):
+        array = np.asarray(array)
+        return array.astype(np.float32 if jnp.issubdtype(array.dtype, jnp.floating) and array.itemsize < 8 else float)
+    array = array.astype(checks.float_type(array))
     return array + jnp.where(constraint.holds(jnp.atleast_1d(array)).all(), 0, jnp.nan).astype(array.dtype)
+
+
+if TYPE_CHECKING:
+
+    class Field(Generic[Given, Held]):
+        """To a type checker, a field that a constructor takes as one type and holds as another."""
+
+        def __get__(self, instance: object, owner: Any = None) -> Held: ...
+
+        def __set__(self, instance: object, value: Given) -> None: ...
+
+    @dataclass_transform(field_specifiers=(dataclasses.field, eqx.field, parameter))
+    class _Base(metaclass=abc.ABCMeta):
+        __dataclass_fields__: ClassVar[dict[str, Any]]
+
+else:
+    _Base = eqx.Module
+
+    class Field(Generic[Given, Held]):
+        """A field that a constructor takes as one type and holds as another."""
+
+
+Parameter = Field[Numbers, Array]
 
 
 class Parameters(_Base):
@@ -68,15 +97,17 @@ class Parameters(_Base):
         __getattribute__ = object.__getattribute__
 
     def __check_init__(self) -> None:
-        declared = {f.name: f.metadata["constraint"] for f in dataclasses.fields(self) if "constraint" in f.metadata}
-        arrays = {
-            name: getattr(self, name) for name in declared if not isinstance(getattr(self, name), eqx.Module | None)
-        }
-        for name, value in arrays.items():
+        arrays = _declared(self)
+        for name, (_, value) in arrays.items():
             checks.numbers(name, value)
         self.check_shapes()
-        for name, value in arrays.items():
-            constraints.check(name, value, declared[name])
+        for name, (rule, value) in arrays.items():
+            constraints.check(name, value, rule)
+        if jax.enable_x64.value or not _needs_float64(self):
+            for name, (_, value) in arrays.items():
+                if isinstance(value, np.ndarray):
+                    with jax.ensure_compile_time_eval():
+                        object.__setattr__(self, name, jax.device_put(value.astype(checks.float_type(value))))
 
     def check_shapes(self) -> None:
         """Raise an error if the fields do not fit together."""
@@ -95,8 +126,75 @@ class Parameters(_Base):
         return {}
 
     def replace(self, **changes: Any) -> Self:
-        """A copy with other fields, taken as they are. `dataclasses.replace` also converts and checks them."""
+        """A copy with other fields, which are converted and checked as by the constructor.
+
+        Under tracing they are only converted, and a call on an invalid model gives NaN.
+
+        Args:
+            changes: The new value of each field, by its name.
+
+        Returns:
+            The copy.
+
+        Example:
+            >>> jh.emissions.Poisson([1.0, 5.0]).replace(rate=[2, 6]).rate.tolist()
+            [2.0, 6.0]
+        """
+        known = {field.name: field for field in dataclasses.fields(self)}
+        if unknown := changes.keys() - known.keys():
+            raise TypeError(f"{type(self).__name__} has no field {min(unknown)!r}; its fields are {', '.join(known)}")
+        traced = not checks.is_concrete(self, changes)
+        for name, value in changes.items():
+            convert = known[name].metadata.get("converter")
+            if convert and not (traced and isinstance(value, Array | np.ndarray | bool)):
+                changes[name] = convert(value)
+        copy = self.edit(**changes)
+        if not traced:
+            check(copy)
+        return copy
+
+    def edit(self, **changes: Any) -> Self:
+        """A copy with other fields, taken as they are. It may hold masks or derivatives in place of parameters."""
         return assemble(type(self), fields(self) | changes)
+
+
+def check(module: eqx.Module) -> None:
+    """Run a module's checks, as its constructor does."""
+    for kind in type(module).__mro__:
+        if own := vars(kind).get("__check_init__"):
+            own(module)
+
+
+def parts(tree: Any) -> Iterator[Parameters]:
+    """Every set of parameters in a tree, innermost first."""
+    for x in jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, Parameters)):
+        if isinstance(x, Parameters):
+            yield from parts(list(fields(x).values()))
+            yield x
+
+
+def needs_float64(tree: Any) -> bool:
+    """Whether float32 fails to resolve some parameter of a concrete model."""
+    host = jax.tree.map(lambda x: np.asarray(x, float) if eqx.is_inexact_array(x) else x, tree)
+    return any(map(_needs_float64, parts(host)))
+
+
+def _needs_float64(module: Parameters) -> bool:
+    """Whether float32 would spoil one of the module's own fields that is a float64 NumPy array."""
+    wide = {name: x for name, x in _declared(module).items() if isinstance(x[1], np.ndarray) and x[1].itemsize == 8}
+    if not wide or not checks.is_concrete(module):
+        return False
+    with jax.ensure_compile_time_eval(), np.errstate(all="ignore"):
+        units = module.units()
+        return any(rule.needs_float64(x, np.asarray(units.get(name, 1))) for name, (rule, x) in wide.items())
+
+
+def _declared(module: Parameters) -> dict[str, tuple[Constraint, Any]]:
+    return {
+        field.name: (field.metadata["constraint"], value)
+        for field in dataclasses.fields(module)
+        if "constraint" in field.metadata and not isinstance(value := getattr(module, field.name), eqx.Module | None)
+    }
 
 
 def _show(value: Any, indent: int) -> str:
@@ -118,44 +216,37 @@ def assemble(kind: type[Module], values: dict[str, Any]) -> Module:
     return module
 
 
-def map_parameters(
-    function: Callable[..., Any], tree: Any, *others: Any, constraint: Constraint = REAL, unit: Any = 1
-) -> Any:
-    """`function(constraint, unit, value, *other values)` for each float array of a model, in the model's structure."""
+def map_parameters(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
+    """`function(constraint, value, *other values)` for each float array of a model, in the model's structure."""
+    return _map(lambda rule, _, *values: function(rule, *values), False, REAL, 1, tree, *others)
+
+
+def map_with_units(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
+    """The same, for `function(constraint, unit, value, *other values)`."""
+    return _map(function, True, REAL, 1, tree, *others)
+
+
+def _map(function: Callable[..., Any], measured: bool, rule: Constraint, unit: Any, tree: Any, *others: Any) -> Any:
     if not isinstance(tree, Parameters):
 
         def visit(x: Any, *rest: Any) -> Any:
             if isinstance(x, Parameters):
-                return map_parameters(function, x, *rest)
-            return function(constraint, unit, x, *rest) if eqx.is_inexact_array(x) else x
+                return _map(function, measured, REAL, 1, x, *rest)
+            return function(rule, unit, x, *rest) if eqx.is_inexact_array(x) else x
 
         return jax.tree.map(visit, tree, *others, is_leaf=lambda x: isinstance(x, Parameters))
-    units = tree.units()
-    return tree.replace(
-        **{
-            field.name: map_parameters(
-                function,
-                *(getattr(x, field.name) for x in (tree, *others)),
-                constraint=field.metadata.get("constraint", REAL),
-                unit=units.get(field.name, 1),
-            )
-            for field in dataclasses.fields(tree)
-            if not field.metadata.get("static")
-        }
-    )
-
-
-def collect(function: Callable[..., Any], tree: Any, *others: Any) -> list[Any]:
-    """The results of `map_parameters`, as a list."""
-    results: list[Any] = []
-    map_parameters(lambda *arguments: results.append(function(*arguments)), tree, *others)
-    return results
+    units, changes = tree.units() if measured else {}, {}
+    for field in dataclasses.fields(tree):
+        if not field.metadata.get("static"):
+            own = field.metadata.get("constraint", REAL), units.get(field.name, 1)
+            changes[field.name] = _map(function, measured, *own, *(getattr(x, field.name) for x in (tree, *others)))
+    return tree.edit(**changes)
 
 
 def restore(old: Any, new: Any, free: Any) -> Any:
     """`new`, with the values of `old` wherever it is not `free`."""
     return map_parameters(
-        lambda _, __, old, new, free: (new if free else old) if isinstance(free, bool) else jnp.where(free, new, old),
+        lambda _, old, new, free: (new if free else old) if isinstance(free, bool) else jnp.where(free, new, old),
         old,
         new,
         free,
@@ -168,12 +259,23 @@ def any_free(free: Any) -> bool:
 
 def is_valid(tree: Any) -> Array:
     """Whether every parameter meets its constraint."""
-    return jnp.all(jnp.array(collect(lambda rule, _, x: rule.holds(x, EDITED_SUM_TOLERANCE).all(), tree)))
+    valid = map_parameters(
+        lambda rule, x: rule.holds(x, EDITED_SUM_TOLERANCE).all(), eqx.filter(tree, eqx.is_inexact_array)
+    )
+    return functools.reduce(operator.and_, jax.tree.leaves(valid))
 
 
 def floats(tree: Any) -> list[Array]:
     return [x for x in jax.tree.leaves(tree) if eqx.is_inexact_array(x)]
 
 
-def cast(tree: Any, dtype: Any) -> Any:
-    return jax.tree.map(lambda x: x.astype(dtype) if eqx.is_inexact_array(x) and x.dtype != dtype else x, tree)
+def cast(tree: Tree, dtype: Any) -> Tree:
+    """`tree` with floats of this type. An array that NumPy can read is converted by it, which compiles nothing."""
+
+    def one(rule: Constraint, x: Any) -> Any:
+        if x.dtype == dtype:
+            return x
+        x = checks.namespace(x).asarray(x)
+        return rule.widened(x) if dtype == np.float64 else x.astype(dtype)
+
+    return tree if all(x.dtype == dtype for x in floats(tree)) else map_parameters(one, tree)

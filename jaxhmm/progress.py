@@ -14,7 +14,9 @@ PATIENCE = 3.0  # seconds
 def track(items: Iterable[Item], total: int | None, label: str, shown: bool | None = None) -> Iterator[Item]:
     """`items`, with a bar on standard error. By default it appears after a while, in a terminal or a notebook."""
     start, bar = time.monotonic(), None
-    watched = shown or (shown is None and (sys.stderr.isatty() or "ipykernel" in sys.modules))
+    watched = sys.stderr is not None and (
+        shown or (shown is None and (sys.stderr.isatty() or "ipykernel" in sys.modules))
+    )
     watched = watched and importlib.util.find_spec("tqdm") is not None
     try:
         for done, item in enumerate(items):

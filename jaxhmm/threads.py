@@ -1,6 +1,7 @@
 """Using every core, since one compiled scan keeps only one busy."""
 
 import collections
+import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -12,17 +13,38 @@ import jax
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+# A `with` block sets these for its own thread alone.
+SETTINGS = (
+    jax.enable_x64,
+    jax.default_device,
+    jax.default_matmul_precision,
+    jax.numpy_dtype_promotion,
+    jax.numpy_rank_promotion,
+    jax.log_compiles,
+    jax.no_tracing,
+)
+DEBUGGING = "jax_disable_jit", "jax_debug_nans", "jax_debug_infs", "jax_check_tracer_leaks"
+
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def in_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """`map`, which works only a few items ahead of its reader. `function` must not call this in turn."""
-    x64, device, ahead = jax.enable_x64.value, jax.default_device.value, 2 * cores()
+    """`map`, which works only a few items ahead of its reader. `function` must not call this in turn.
+
+    In JAX's debugging modes it stays on the caller's thread, where a debugger can follow it.
+    """
+    if any(getattr(jax.config, name) for name in DEBUGGING):
+        yield from map(function, items)
+        return
+    values, ahead = [setting.value for setting in SETTINGS], 2 * cores()
 
     def work(item: Item) -> Result:
-        with jax.enable_x64(x64), jax.default_device(device):  # these settings belong to the caller's thread
+        with contextlib.ExitStack() as stack:
+            for setting, value in zip(SETTINGS, values, strict=True):
+                if setting.value != value:
+                    stack.enter_context(setting(value))
             return function(item)
 
     pending: collections.deque[Future[Result]] = collections.deque()

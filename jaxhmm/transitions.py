@@ -88,7 +88,7 @@ class Logistic(Framed):
         shift = product("ijp,p->ij", self.coefficients, by)
         reference = (self.redundant()["intercept"] & self._possible).argmax(1)
         shift -= shift[np.arange(len(shift)), reference][:, None]
-        return self.replace(intercept=self.intercept + jnp.where(self._possible, shift, 0))
+        return self.edit(intercept=self.intercept + jnp.where(self._possible, shift, 0))
 
     def statistics(self, inputs: Array, counts: Array) -> tuple[Array, Array]:
         """The gradient and curvature of the expected log-likelihood, from `inputs` (N, P) and `counts` (N, K, K)."""
@@ -116,7 +116,7 @@ class Logistic(Framed):
         apart = jnp.maximum(abs(step[:, :, None] - step[:, None]).sum(-1).max((1, 2)), 1e-6)
         step *= (jnp.log1p(apart) / apart)[:, None, None]
         coefficients = self.coefficients + step[..., 1:] / self.frame.radius[None, None]
-        return self.replace(intercept=self.intercept + step[..., 0], coefficients=coefficients)
+        return self.edit(intercept=self.intercept + step[..., 0], coefficients=coefficients)
 
     @property
     def _possible(self) -> np.ndarray:

@@ -4,6 +4,11 @@ import jax
 import numpy as np
 
 import jaxhmm as jh
+from jaxhmm import backends
+from jaxhmm.backends.scan import Backend
+from jaxhmm.backends.transforms import Transformable
+from jaxhmm.fit import steps
+from jaxhmm.models import running
 
 KINDS = ["hmm", "hsmm"]
 
@@ -83,3 +88,10 @@ def sticky(emissions):
 def assert_trees_close(ours, theirs, **tolerances):
     for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
         np.testing.assert_allclose(a, b, **tolerances)
+
+
+def e_step(model, batch, backend="auto"):
+    """Each sequence's log-likelihood and the batch's statistics, in a form that can be traced."""
+    lattice, dynamics = running.prepare(model, batch)
+    found, _ = Transformable(asked=backends.request(backend)).run(Backend.counts, lattice)
+    return found.log_prob, steps.totals(model, batch, dynamics, found)

@@ -20,13 +20,15 @@ def tolerance(request):
         yield 1e-10 if request.param == "float64" else 3e-5
 
 
-@pytest.fixture(autouse=True, scope="module")
+@pytest.fixture(autouse=True)
 def _compiler(request):
-    """Compiling is most of the tests' time, so only modules marked `optimised` get machine code as users do.
-
-    It is released after each, since a kernel takes a memory mapping, of which a process may have only so many.
-    """
+    """Compiling is most of the tests' time, so only those marked `optimised` get all machine code as users do."""
     jax.config.update("jax_disable_most_optimizations", request.node.get_closest_marker("optimised") is None)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _release_programs():
+    """A kernel takes a memory mapping, of which a process may have only so many."""
     yield
     jax.clear_caches()
 

@@ -137,13 +137,13 @@ def path_weight(model, scores, path, ends):
     )
 
 
-def assert_inference(model, y, tolerance, oracle=recursion):
+def assert_inference(model, y, tolerance, oracle=recursion, backend="auto"):
     """Check the likelihood, posterior and Viterbi path of one sequence."""
     scores = log_emissions(model.emissions, y)
     expected = oracle(model, scores)
-    posterior, best = model.posterior(y), model.viterbi(y)
+    posterior, best = model.posterior(y, backend=backend), model.viterbi(y, backend=backend)
     close = {"rtol": tolerance, "atol": tolerance}
-    np.testing.assert_allclose([model.log_prob(y), posterior.log_prob], expected.log_prob, **close)
+    np.testing.assert_allclose([model.log_prob(y, backend=backend), posterior.log_prob], expected.log_prob, **close)
     np.testing.assert_allclose(posterior.states, expected.states, atol=10 * tolerance)
     if isinstance(model, jh.HSMM) or oracle is not recursion:
         np.testing.assert_allclose(posterior.ends, expected.ends, atol=10 * tolerance)

@@ -1,5 +1,6 @@
 """Several devices, several processes, and what can be checked of a GPU without one."""
 
+from tests.builders import e_step
 import re
 import socket
 import subprocess
@@ -34,8 +35,7 @@ def test_a_sharded_batch_gives_the_results_of_one_device(processes):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_cuda_programs_have_full_precision_and_no_callbacks(kind, float32, rng, monkeypatch):
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+def test_cuda_programs_have_full_precision_and_no_callbacks(kind, float32, rng):
     parts = E.Product([FAMILIES[name]() for name in ("MultivariateGaussian", "Multinomial", "Regression")])
     model = random_model(rng, kind, states=2, empty=True).replace(emissions=parts, initial=jh.transitions.Stationary())
     free, key = free_mask(model, ()), jax.random.key(0)
@@ -44,13 +44,13 @@ def test_cuda_programs_have_full_precision_and_no_callbacks(kind, float32, rng, 
         dynamics, scores = model.dynamics(), model.scores(Batch(y, inputs))
         return (
             [
-                function(dynamics, scores)
+                function(dynamics, scores, backend="gpu")
                 for function in (jh.engine.log_prob, jh.engine.posterior, jh.engine.viterbi, jh.engine.filter)
             ],
-            jh.engine.smooth(dynamics, scores, lag=2),
-            jh.engine.sample_path(dynamics, key, scores),
+            jh.engine.smooth(dynamics, scores, lag=2, backend="gpu"),
+            jh.engine.sample_path(dynamics, key, scores, backend="gpu"),
             model.sample(key, y.shape[1], inputs=inputs[0]),
-            steps.m_step(model, steps.e_step(model, Batch(y, inputs))[1], free, y.var((0, 1))),
+            steps.m_step(model, e_step(model, Batch(y, inputs), "gpu")[1], free, y.var((0, 1))),
         )
 
     arguments = model, np.ones((3, 777, 6), np.float32), np.ones((3, 777, 2), np.float32)
@@ -60,3 +60,4 @@ def test_cuda_programs_have_full_precision_and_no_callbacks(kind, float32, rng, 
     assert all("HIGHEST" in product for product in products)
     assert "callback" not in text
     assert "xla_cpu" not in text
+    assert "lapack" not in text

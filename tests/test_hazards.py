@@ -1,5 +1,6 @@
 """Inputs on which HMM libraries are known to give wrong answers, in both precisions and for both kinds of model."""
 
+from tests.builders import e_step
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -162,5 +163,5 @@ def test_few_compilations(kind, compilations, rng):
 
 def test_many_states_need_no_array_of_pairs(kind, float32, rng):
     model, y = random_model(rng, kind, states=500, longest=100), jnp.zeros((1, 60_000))
-    memory = jax.jit(steps.e_step).lower(model, Batch(y)).compile().memory_analysis()
+    memory = jax.jit(e_step).lower(model, Batch(y)).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 16 * (60_000 * 500 * 4)

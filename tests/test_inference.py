@@ -11,12 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxhmm as jh
-from jaxhmm.engine import spans
-from jaxhmm.engine.layout import LANES, lanes_for
+from jaxhmm.backends.tuning import LANES, accelerator_spans, lanes_for
 from tests import oracles
 from tests.builders import KINDS, draw, laws, random_model, two_levels
-
-pytestmark = pytest.mark.optimised
 
 seeds = st.integers(0, 2**32 - 1)
 sparsity = st.sampled_from([0.0, 0.3, 0.6])
@@ -47,16 +44,13 @@ def test_data_that_the_model_did_not_make(seed, zeros):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("layout", ["lanes", "accelerator"])
-def test_every_layout_gives_the_same(kind, layout, rng, monkeypatch):
+@pytest.mark.parametrize("backend", ["cpu", "gpu"])
+def test_every_layout_gives_the_same(kind, backend, rng):
     model = random_model(rng, kind, longest=9, zeros=0.3, empty=True, tail=True, apart=20.0)
     y = np.stack([draw(model, 200, seed) for seed in range(126)])
     lengths = rng.integers(1, 201, len(y))
     assert lanes_for(len(y), 3, kind == "hsmm") == LANES
-    if layout == "accelerator":
-        monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-        y, lengths = y[:100], lengths[:100]
-    posterior, best = jax.jit(lambda y: (model.posterior(y, lengths), model.viterbi(y, lengths)))(y)
+    posterior, best = jax.jit(lambda y: [x(y, lengths, backend=backend) for x in (model.posterior, model.viterbi)])(y)
     for i in range(0, len(y), 9):
         expected = oracles.recursion(model, oracles.log_emissions(model.emissions, y[i, : lengths[i]]))
         np.testing.assert_allclose([posterior.log_prob[i], best.log_prob[i]], [expected.log_prob, expected.best])
@@ -132,15 +126,15 @@ def test_known_states(kind, rng):
         np.testing.assert_allclose(posterior.states, expected.states, atol=1e-12)
 
 
-def test_spans_of_a_long_sequence_join_exactly(rng, monkeypatch):
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    counted, count_for, lengths = [], spans.count_for, np.array([600, 536, 70, 0])
-    monkeypatch.setattr(spans, "count_for", lambda lattice: counted.append(count_for(lattice)) or counted[-1])
+def test_spans_of_a_long_sequence_join_exactly(rng):
+    lengths = np.array([600, 536, 70, 0])
+    assert accelerator_spans(4, 600, 3) == 9
 
     @jax.jit
     def run(model, y):
-        slope = jax.grad(lambda x: x.log_prob(y, lengths).sum())(model)
-        return model.posterior(y, lengths), model.viterbi(y, lengths), slope.transitions * model.transitions
+        slope = jax.grad(lambda x: x.log_prob(y, lengths, backend="gpu").sum())(model)
+        posterior, best = (x(y, lengths, backend="gpu") for x in (model.posterior, model.viterbi))
+        return posterior, best, slope.transitions * model.transitions
 
     for zeros in (0.0, 0.4):
         model = random_model(rng, "hmm", zeros=zeros, apart=3.0, final=[1.0, 0.0, 2.0])
@@ -158,7 +152,6 @@ def test_spans_of_a_long_sequence_join_exactly(rng, monkeypatch):
             stays += (expected.states - posterior.ends[i, :length]).sum(0)
         np.testing.assert_allclose([moves.sum(1), moves.diagonal()], [leaving, stays], atol=1e-8)
         assert (posterior.log_prob[3], posterior.states[3].any(), best.path[3].max()) == (0, False, -1)
-    assert set(counted) == {9}
 
 
 @pytest.mark.parametrize("rare", [1e-12, 1e-14, 1e-100])
@@ -166,14 +159,14 @@ def test_rare_moves_on_either_side_of_the_linear_scan(rare, tolerance, rng):
     emissions = jh.emissions.Gaussian([0.0, 8.0, 30.0], np.ones(3))
     rare = max(rare, 1e-30) if tolerance > 1e-6 else rare
     model = jh.HMM([1, 0, 0], np.eye(3) + rare, emissions, final=[0, 1, 0])
-    oracles.assert_inference(model, np.repeat([30.0, 0, 8, 4, 30, 1e3, 0], 5) + rng.normal(size=35), 10 * tolerance)
+    oracles.assert_inference(model, np.repeat([30.0, 0, 8, 4, 30, 1e3, 0], 5) + rng.normal(size=35), 10 * tolerance, backend="cpu")
 
 
 def test_many_states_in_a_batch(rng):
     model = random_model(rng, "hmm", states=33, apart=0.3, final=laws(rng, 33, 0.5))
     y, lengths = rng.normal(5, 3, (8, 70)), np.array([70, 0, 1, 41, 70, 70, 70, 70])
     found, slope = jax.jit(
-        lambda y: (model.posterior(y, lengths), jax.grad(lambda x: x.log_prob(y, lengths).sum())(model))
+        lambda y: (model.posterior(y, lengths, backend="cpu"), jax.grad(lambda x: x.log_prob(y, lengths, backend="cpu").sum())(model))
     )(y)
     expected = [
         oracles.recursion(model, oracles.log_emissions(model.emissions, x[:n]))
@@ -188,13 +181,15 @@ def test_many_states_in_a_batch(rng):
     np.testing.assert_allclose(slope.final * model.final, sum(x.states[-1] for x in expected), atol=1e-12)
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_million_steps_in_float32(kind):
     with jax.enable_x64(False):
         model = two_levels(kind, (0.0, 1.0))
         y = draw(model, 10**6)
-        narrow = model.posterior(y)
+        results = [model.posterior(y, backend=backend) for backend in ("scan", "cpu")]
     wide = model.posterior(y.astype(float))
-    assert (narrow.states.dtype, wide.states.dtype) == (np.float32, np.float64)
-    assert float(narrow.log_prob) == pytest.approx(float(wide.log_prob), rel=1e-6)
-    np.testing.assert_allclose(narrow.states, wide.states, atol=1e-4)
+    for narrow in results:
+        assert (narrow.states.dtype, wide.states.dtype) == (np.float32, np.float64)
+        assert float(narrow.log_prob) == pytest.approx(float(wide.log_prob), rel=1e-6)
+        np.testing.assert_allclose(narrow.states, wide.states, atol=1e-4)

@@ -1,5 +1,6 @@
 """Online EM: the published algorithm, and what is built on it."""
 
+from tests.builders import e_step
 import dataclasses
 import json
 from pathlib import Path
@@ -63,7 +64,7 @@ def test_without_an_m_step_it_is_the_batch_e_step(kind, rng):
     y = draw(model, 64)
     y[20:23] = np.nan
     state, found = jh.online.update(jh.online.init(model, warmup=1000), y)
-    log_prob, totals = jax.jit(steps.e_step)(model, Batch(y[None]))
+    log_prob, totals = jax.jit(e_step)(model, Batch(y[None]))
     ours = jax.tree.map(lambda x: x * len(y), state.totals)
     if kind == "hmm":  # the initial law is never re-estimated
         ours, totals = (x._replace(counts=x.counts.log_transitions) for x in (ours, totals))
@@ -150,7 +151,7 @@ def test_a_closure_far_longer_than_its_memory(tolerance, rng):
 def test_very_long_streams_in_float32(taken, float32):
     truth = two_levels("hmm")
     y = draw(truth, 2 * 4096)
-    state, _ = jh.online.update(jh.online.init(truth), y[:4096], history=True)
+    state, _ = jh.online.update(jh.online.init(truth, average="parameters"), y[:4096], history=True)
     high, low = divmod(taken, 2**30)
     state = dataclasses.replace(state, clock=state.clock._replace(high=np.int32([high]), low=np.int32([low])))
     after, found = jh.online.update(state, y[4096:], history=True)

@@ -10,14 +10,17 @@ import jaxhmm as jh
 
 ROOT = Path(jh.__file__).parent
 LAYERS = [
-    ["__version__", "checks", "compiling", "files", "linear", "progress", "threads"],
+    ["__version__", "checks", "compiling", "files", "lazy", "linear", "progress", "threads"],
     ["engine"],
+    ["backends"],
+    ["inference"],
     ["constraints", "special"],
     ["parameters"],
-    ["frames"],
+    ["frames", "precision"],
     ["durations", "emissions", "transitions"],
     ["models"],
     ["fit"],
+    ["schema"],
     ["plot", "store"],
     ["__init__"],  # it imports each name when it is first used, so the applications can use the public interface
     ["ion", "polya"],
@@ -28,7 +31,7 @@ LAYERS = [
 
 def test_imports_point_downward():
     level = {name: i for i, layer in enumerate(LAYERS) for name in layer}
-    for path in set(ROOT.rglob("*.py")) - {ROOT / "__init__.py"}:
+    for path in set(ROOT.rglob("*.py")) - {ROOT / "__init__.py", ROOT / "engine/__init__.py"}:
         own = path.relative_to(ROOT).parts[0].removesuffix(".py")
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import | ast.ImportFrom):

@@ -1,4 +1,4 @@
-"""The scans of plain weights give the exact result or NaN, however the weights are spread."""
+"""The scans of plain weights vouch only for exact results, however the weights are spread."""
 
 import jax
 import jax.numpy as jnp
@@ -7,18 +7,22 @@ import pytest
 from scipy import stats
 
 import jaxhmm as jh
-from jaxhmm.engine.rescaled import scan_domain
-from jaxhmm.models import pieces
+from jaxhmm.backends import Backend, Cpu, tuning
+from jaxhmm.compiling import compiled
+from jaxhmm.engine.lattice import Scores
 from tests import oracles
 from tests.builders import KINDS, E, assert_trees_close, build, draw, laws, random_model
+
+pytestmark = pytest.mark.optimised  # the proof is about machine code as users get it
 
 SEQUENCES, STEPS, LONGEST = 8, 40, 6
 
 
-@jax.jit
-def infer(dynamics, scores, lengths):
-    counts = jax.grad(lambda x: jh.engine.log_prob(x, scores, lengths)[0])(dynamics)
-    return jh.engine.posterior(dynamics, scores, lengths), counts
+@compiled
+def infer(backend, dynamics, scores, lengths):
+    lattice = dynamics.lattice(Scores(jnp.where(jnp.arange(STEPS)[None, :, None] < lengths[:, None, None], scores, 0)), lengths)
+    (found, exact), (counted, also) = backend.posterior(lattice), backend.counts(lattice)
+    return (*found[:3], counted.counts), exact & also
 
 
 def wild(rng, states, semi_markov):
@@ -44,15 +48,12 @@ def test_a_proven_result_is_exact(states, semi_markov, rng):
     proven = []
     for _ in range(300):
         arguments, lengths = wild(rng, states, semi_markov), rng.integers(1, STEPS + 1, SEQUENCES, np.int32)
-        with scan_domain("linear"):
-            found, counts = jax.device_get(infer(*arguments, lengths))
-        with scan_domain("logs"):
-            exact, exact_counts = jax.device_get(infer(*jax.tree.map(lambda x: x.astype(float), arguments), lengths))
-        sure = ~np.isnan(found.log_prob)
-        np.testing.assert_allclose(found.log_prob[sure], exact.log_prob[sure], rtol=1e-5, atol=2e-4)
-        assert_trees_close([x[sure] for x in found[1:]], [x[sure] for x in exact[1:]], atol=2e-4, equal_nan=False)
-        if sure.all():
-            assert_trees_close(counts, exact_counts, atol=2e-3, equal_nan=False)
+        found, sure = jax.device_get(infer(Cpu(), *arguments, lengths))
+        exact, _ = jax.device_get(infer(Backend(), *jax.tree.map(lambda x: x.astype(float), arguments), lengths))
+        found, exact = jax.tree.map(lambda x, sure=sure: x[sure], (found, exact))
+        np.testing.assert_allclose(found[0], exact[0], rtol=1e-5, atol=2e-4)
+        assert_trees_close(found[1:3], exact[1:3], atol=2e-4, equal_nan=False)
+        assert_trees_close(found[3], exact[3], atol=2e-3, equal_nan=False)
         proven += sure.tolist()
     assert 0.2 < np.mean(proven) < 0.98
 
@@ -62,10 +63,9 @@ def test_a_traced_call_falls_back_as_an_eager_one_does(kind, float32):
     model = build(kind, [0.5, 0.5], np.eye(2), E.Gaussian([0.0, 10.0], [1.0, 1.0]))
     y = np.stack([np.zeros(41), np.repeat([0.0, 10.0], [20, 21])])
     expected = [oracles.recursion(model, oracles.log_emissions(model.emissions, x)).log_prob for x in y]
-    with scan_domain("linear"):
-        fast = jh.engine.log_prob(model.dynamics(), model.emissions.log_prob(y.ravel()).reshape(2, 41, 2))
-    assert np.isnan(fast).tolist() == [False, True]
-    for found in (model.log_prob(y), jax.jit(lambda: model.log_prob(y))()):
+    scores = Scores(model.emissions.log_prob(y.ravel()).reshape(2, 41, 2))
+    assert jax.jit(lambda: Cpu().log_prob(model.dynamics().lattice(scores, None))[1])().tolist() == [True, False]
+    for found in (model.log_prob(y, backend="cpu"), jax.jit(lambda: model.log_prob(y, backend="cpu"))()):
         np.testing.assert_allclose(found, expected, rtol=1e-6)
 
 
@@ -78,7 +78,7 @@ def test_a_traced_batch_goes_through_in_pieces(rng, monkeypatch):
 
     whole = program()(model, y, lengths)
     jax.clear_caches()
-    monkeypatch.setattr(pieces, "CPU_PIECE", 2 * 50 * 3)
+    monkeypatch.setattr(tuning, "CPU_PIECE", 2 * 50 * 3)
     assert "tensor<4x2x50xf64>" in program().lower(model, y, lengths).as_text()
     assert_trees_close(program()(model, y, lengths), whole, atol=1e-10, equal_nan=False)
 
@@ -88,7 +88,7 @@ def test_padding_is_not_scored_as_an_observation(states, rng):
     emissions = E.Gamma(np.linspace(1, 5, states), np.full(states, 2.0))
     model, y = jh.HMM(laws(rng, states), laws(rng, (states, states)), emissions), rng.gamma(2, size=(4, 10))
     y[1, 7:] = 0
-    found = model.posterior(y, np.array([10, 7, 5, 0]))
+    found = model.posterior(y, np.array([10, 7, 5, 0]), backend="cpu")
     expected = oracles.recursion(model, stats.gamma.logpdf(y[1, :7, None], 2, scale=emissions.mean / 2))
     np.testing.assert_allclose(found.states[1], np.pad(expected.states, ((0, 3), (0, 0))), atol=1e-12)
 
@@ -98,7 +98,7 @@ def test_debugging_modes_see_no_fault_in_a_retry(mode, float32):
     model, y = jh.HMM([0.5, 0.5], np.eye(2), E.Gaussian([0.0, 30.0], [1.0, 1.0])), np.array([[0.0, 30, 30]])
     expected = oracles.recursion(model, oracles.log_emissions(model.emissions, y[0])).log_prob
     with mode():
-        assert model.log_prob(y)[0] == pytest.approx(expected)
+        assert model.log_prob(y, backend="cpu")[0] == pytest.approx(expected)
 
 
 def test_scores_may_be_wider_than_the_model():

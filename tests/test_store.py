@@ -35,9 +35,9 @@ def models():
 
 def streams():
     return [
-        jh.online.init(two_levels("hmm")),
-        jh.online.init(two_levels("hsmm")),
-        jh.online.init(two_levels("hmm"), block=16),
+        jh.online.init(two_levels("hmm"), average="parameters"),
+        jh.online.init(two_levels("hsmm"), average="parameters"),
+        jh.online.init(two_levels("hmm"), average="parameters", block=16),
     ]
 
 
@@ -60,8 +60,8 @@ def test_version_1_streams_go_on_as_if_never_stopped():
         expected = jh.online.update(jh.online.update(state, y[:40])[0], y[40:])[0]
         resumed = jh.online.update(jh.load(KEPT / f"stream_{i}.jaxhmm"), y[40:])[0]
         assert_trees_close(resumed.model, expected.model, rtol=1e-9)
-    with jax.enable_x64(False), pytest.raises(ValueError, match="needs jax_enable_x64"):
-        jh.load(KEPT / "stream_0.jaxhmm")
+    with jax.enable_x64(False):  # a float64 stream goes on in float64 all the same
+        assert_trees_close(jh.online.update(jh.load(KEPT / "stream_2.jaxhmm"), y[40:])[0].model, expected.model, rtol=1e-9)
 
 
 def test_functions_come_from_a_value_of_the_same_structure(tmp_path):
@@ -90,7 +90,7 @@ def test_bad_files(tmp_path):
         (whole.replace(np.float64(0.8).tobytes(), np.float64(0.9).tobytes()), "truncated or damaged"),
         (b"", "not a jaxhmm file"),
         ((tmp_path / "foreign.npz").read_bytes(), "not a jaxhmm file"),
-        (edited(lambda header: header | {"version": 2}), "version 2, newer"),
+        (edited(lambda header: header | {"version": 99}), "version 99, newer"),
         (edited(lambda header: header | {"value": {"array": "absent"}}), "damaged"),
     ]:
         (tmp_path / "bad").write_bytes(content)

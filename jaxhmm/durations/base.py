@@ -3,6 +3,7 @@
 import abc
 from typing import Any, Self
 
+import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -39,7 +40,16 @@ class Duration(Parameters):
     @property
     def limits(self) -> np.ndarray:
         """(K,) the duration at which each state's law ends, or its geometric tail starts."""
-        return np.full(self.num_states, self.log_table()[0].shape[1] - 1)
+        return np.full(self.num_states, eqx.filter_eval_shape(self.log_table)[0].shape[1] - 1)
+
+    @property
+    def may_be_empty(self) -> bool:
+        """Whether a visit could last no steps. A family that rules this out compiles sooner."""
+        return True
+
+    def grown(self, longest: int) -> Self | None:
+        """The family listed up to `longest` steps, if its limit is only a default that a fit may raise."""
+        return None
 
     def probabilities(self, longest: int) -> Array:
         """(K, longest + 1) the probabilities of lasting 0, 1, ..., `longest` steps."""

@@ -37,12 +37,16 @@ class Mixed(Duration):
     def limits(self) -> np.ndarray:
         return np.concatenate([part.limits for part in self.parts])
 
+    @property
+    def may_be_empty(self) -> bool:
+        return any(part.may_be_empty for part in self.parts)
+
     def log_table(self) -> tuple[Array, Array]:
         return self._stack([part.log_table() for part in self.parts])
 
     def m_step(self, counts: Array, tail_counts: Array | None, free: Self) -> Self:
         (own,) = _pull(self._stack, (counts, tail_counts), [part.log_table() for part in self.parts])
-        return self.replace(parts=tuple(itertools.starmap(_update, zip(self.parts, own, free.parts, strict=True))))
+        return self.edit(parts=tuple(itertools.starmap(_update, zip(self.parts, own, free.parts, strict=True))))
 
     @staticmethod
     def _stack(tables: list[Any]) -> tuple[Array, Array]:
@@ -75,12 +79,16 @@ class Tailed(Duration):
     def limits(self) -> np.ndarray:
         return self.family.limits
 
+    @property
+    def may_be_empty(self) -> bool:
+        return self.family.may_be_empty
+
     def log_table(self) -> tuple[Array, Array]:
         return self._attach(self.family.log_table(), log_tail(self.rate))
 
     def m_step(self, counts: Array, tail_counts: Array | None, free: Self) -> Self:
         own, tail = _pull(self._attach, (counts, tail_counts), self.family.log_table(), log_tail(self.rate))
-        return self.replace(family=_update(self.family, own, free.family), rate=tail_rate(tail, self.rate))
+        return self.edit(family=_update(self.family, own, free.family), rate=tail_rate(tail, self.rate))
 
     def _attach(self, inner: Any, tail: Array) -> tuple[Array, Array]:
         table = inner[0].astype(tail.dtype)

@@ -38,6 +38,10 @@ class Poisson(Parametric):
     def like(cls, mean: np.ndarray, max_duration: int) -> Self:
         return cls(mean - 1, (max_duration,))
 
+    @property
+    def may_be_empty(self) -> bool:
+        return self.shift == 0
+
     def log_prob(self, steps: Array) -> Array:
         count = special.poisson_log_prob(jnp.maximum(steps - self.shift, 0), self.rate[:, None])
         return jnp.where(steps < self.shift, -jnp.inf, count)
@@ -61,6 +65,10 @@ class NegativeBinomial(Parametric):
     @classmethod
     def like(cls, mean: np.ndarray, max_duration: int) -> Self:
         return cls(mean - 1, np.ones_like(mean), (max_duration,))
+
+    @property
+    def may_be_empty(self) -> bool:
+        return self.shift == 0
 
     def room(self) -> Array:
         """Any nearer to Poisson's law, rounding would hide the way back."""
@@ -90,6 +98,10 @@ class Gamma(Parametric):
     @classmethod
     def like(cls, mean: np.ndarray, max_duration: int) -> Self:
         return cls(mean - 0.5, np.ones_like(mean), (max_duration,))
+
+    @property
+    def may_be_empty(self) -> bool:
+        return False
 
     def log_prob(self, steps: Array) -> Array:
         """By quadrature, since JAX's incomplete gamma function has no second derivative and underflows."""
@@ -124,6 +136,10 @@ class LogNormal(Parametric):
     @classmethod
     def like(cls, mean: np.ndarray, max_duration: int) -> Self:
         return cls(np.log(mean - 0.5) - 0.5, np.ones_like(mean), (max_duration,))
+
+    @property
+    def may_be_empty(self) -> bool:
+        return False
 
     def log_prob(self, steps: Array) -> Array:
         edges = self._standardise(steps[:, 1:])

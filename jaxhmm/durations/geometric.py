@@ -32,9 +32,17 @@ class Geometric(Duration):
     def num_states(self) -> int:
         return len(self.rate)
 
+    @property
+    def limits(self) -> np.ndarray:
+        return np.ones(self.num_states, int)
+
+    @property
+    def may_be_empty(self) -> bool:
+        return False
+
     def log_table(self) -> tuple[Array, Array]:
         return jnp.stack([jnp.full_like(self.rate, -jnp.inf), jnp.zeros_like(self.rate)], -1), log_tail(self.rate)
 
     def m_step(self, counts: Array, tail_counts: Array | None, free: Self) -> Self:
         assert tail_counts is not None
-        return self.replace(rate=tail_rate(tail_counts, self.rate))
+        return self.edit(rate=tail_rate(tail_counts, self.rate))

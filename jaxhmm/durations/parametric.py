@@ -22,6 +22,7 @@ class Parametric(Duration):
     """A law that is exact up to `max_duration`, and from there keeps its hazard: the rest is a geometric tail."""
 
     max_duration: eqx.AbstractVar[tuple[int, ...]]
+    grows: bool = eqx.field(default=False, static=True, kw_only=True, repr=False)  # whether a fit may raise that
 
     @abc.abstractmethod
     def log_prob(self, steps: Array) -> Array:
@@ -47,6 +48,9 @@ class Parametric(Duration):
     @property
     def limits(self) -> np.ndarray:
         return np.broadcast_to(self.max_duration, self.num_states)
+
+    def grown(self, longest: int) -> Self | None:
+        return self.edit(max_duration=(longest,)) if self.grows else None
 
     def log_table(self) -> tuple[Array, Array]:
         longest = max(self.max_duration)
@@ -85,7 +89,7 @@ class Parametric(Duration):
 
         def moved(offsets: Array) -> Any:
             own = jax.tree.unflatten(structure, list(offsets.T))
-            return parameters.map_parameters(lambda rule, unit, x, offset: rule.move(x, offset * unit, True), self, own)
+            return parameters.map_with_units(lambda rule, unit, x, offset: rule.move(x, offset * unit, True), self, own)
 
         def weights(offsets: Array) -> Array:
             return jnp.where(counts > 0, jnp.concatenate(moved(offsets).log_table(), 1), 0)

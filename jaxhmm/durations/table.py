@@ -2,12 +2,14 @@
 
 from typing import Self
 
+import equinox as eqx
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxhmm import checks
 from jaxhmm.constraints import PROBABILITY, SIMPLEX, normalise
-from jaxhmm.durations.base import Duration, log_tail, tail_rate
+from jaxhmm.durations.base import Duration, extend, log_tail, tail_rate
 from jaxhmm.engine import logspace
 from jaxhmm.engine.dynamics import MAX_DURATION
 from jaxhmm.parameters import parameter
@@ -24,6 +26,7 @@ class Table(Duration):
 
     probs: Array = parameter(SIMPLEX)
     tail: Array | None = parameter(PROBABILITY, default=None)
+    grows: bool = eqx.field(default=False, static=True, kw_only=True, repr=False)  # whether a fit may add columns
 
     def check_shapes(self) -> None:
         checks.shape("probs", self.probs, ("K", "D + 1"))
@@ -45,9 +48,16 @@ class Table(Duration):
     def num_states(self) -> int:
         return len(self.probs)
 
+    @property
+    def limits(self) -> np.ndarray:
+        return np.full(self.num_states, self.probs.shape[1] - 1)
+
+    def grown(self, longest: int) -> Self | None:
+        return self.edit(probs=jnp.exp(extend(*self.log_table(), longest)[0])) if self.grows else None
+
     def log_table(self) -> tuple[Array, Array | None]:
         return logspace.log(self.probs), None if self.tail is None else log_tail(self.tail)
 
     def m_step(self, counts: Array, tail_counts: Array | None, free: Self) -> Self:
         tail = None if self.tail is None or tail_counts is None else tail_rate(tail_counts, self.tail)
-        return self.replace(probs=normalise(counts, self.probs, free.probs), tail=tail)
+        return self.edit(probs=normalise(counts, self.probs, free.probs), tail=tail)

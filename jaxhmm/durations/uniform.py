@@ -36,6 +36,10 @@ class Uniform(Duration):
     def limits(self) -> np.ndarray:
         return np.array(self.longest)
 
+    @property
+    def may_be_empty(self) -> bool:
+        return 0 in self.shortest
+
     def log_table(self) -> tuple[Array, None]:
         steps = np.arange(max(*self.longest, 1) + 1)
         possible = np.less_equal.outer(self.shortest, steps) & np.greater_equal.outer(self.longest, steps)

@@ -135,7 +135,7 @@ class Emission(Parameters):
         if not parameters.any_free(free):
             return self
         visited = self.for_states(weight > jnp.maximum(least, least_weight(weight)))
-        free = parameters.map_parameters(lambda _, __, ___, x, seen: x is not False and seen & x, self, free, visited)
+        free = parameters.map_parameters(lambda _, __, x, seen: x is not False and seen & x, self, free, visited)
         return parameters.restore(self, self.m_step(jnp.maximum(weight, least_weight(weight)), statistics, free), free)
 
 

@@ -76,7 +76,7 @@ class Categorical(Symbols):
         return count_symbols(y.astype(jnp.int32), weights, self.num_symbols)
 
     def m_step(self, weight: Array, statistics: Any, free: Self) -> Self:
-        return self.replace(probs=normalise(statistics, self.probs, free.probs))
+        return self.edit(probs=normalise(statistics, self.probs, free.probs))
 
     def tails(self, y: Array, inputs: Array | None = None) -> tuple[Array, Array]:
         below, above = (jax.lax.cumsum(self.probs, 1, reverse) - self.probs / 2 for reverse in (False, True))
@@ -118,7 +118,7 @@ class Bernoulli(Symbols):
 
     def m_step(self, weight: Array, statistics: Any, free: Self) -> Self:
         ones, zeros = statistics
-        return self.replace(probs=logspace.divide(ones, ones + zeros))
+        return self.edit(probs=logspace.divide(ones, ones + zeros))
 
     def tails(self, y: Array, inputs: Array | None = None) -> tuple[Array, Array]:
         below = (1 - self.probs[None] + y[:, None]) / 2
@@ -174,7 +174,7 @@ class MarkovChain(Symbols):
         return count_symbols(self._words(y), weights, self.probs[0].size).reshape(self.probs.shape)
 
     def m_step(self, weight: Array, statistics: Any, free: Self) -> Self:
-        return self.replace(probs=normalise(statistics, self.probs, free.probs))
+        return self.edit(probs=normalise(statistics, self.probs, free.probs))
 
     def _words(self, y: Array) -> Array:
         places = self.num_symbols ** np.arange(self.lags, -1, -1, dtype=np.int32)

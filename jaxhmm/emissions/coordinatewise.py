@@ -55,7 +55,7 @@ class Coordinatewise(Emission):
         return np.nan
 
     def units(self) -> dict[str, Array]:
-        return self._each(lambda family: family.units())
+        return self._stacked.units()
 
     def log_prob(self, y: Array, inputs: Array | None = None) -> Array:
         return self._each(lambda family, y: family.scores(y), y, axis=0).sum(0)
@@ -89,7 +89,7 @@ class Coordinatewise(Emission):
         return parameters.assemble(self.scalar, parameters.fields(self))
 
     def _from(self, stacked: Emission) -> Self:
-        return self.replace(**parameters.fields(stacked))
+        return self.edit(**parameters.fields(stacked))
 
     def _each(self, function: Callable[..., Any], *arguments: Any, axis: int = -1) -> Any:
         return jax.vmap(function, -1, axis)(self._stacked, *arguments)

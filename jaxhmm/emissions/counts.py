@@ -59,7 +59,7 @@ class Poisson(Counts):
         return weighted_sum(weights, y[:, None])
 
     def m_step(self, weight: Array, statistics: Any, free: Self) -> Self:
-        return self.replace(rate=statistics / weight)
+        return self.edit(rate=statistics / weight)
 
     def tails(self, y: Array, inputs: Array | None = None) -> tuple[Array, Array]:
         return self._with_ties(y, gammaincc(y[:, None], self.rate[None]), gammainc(y[:, None] + 1, self.rate[None]))
@@ -103,7 +103,7 @@ class NegativeBinomial(Counts):
         return weighted_sum(weights, y[:, None]), weighted_sum(weights, excess)
 
     def m_step(self, weight: Array, statistics: Any, free: Self) -> Self:
-        return self.replace(mean=statistics[0] / weight, shape=special.gamma_shape(statistics[1] / weight))
+        return self.edit(mean=statistics[0] / weight, shape=special.gamma_shape(statistics[1] / weight))
 
     def tails(self, y: Array, inputs: Array | None = None) -> tuple[Array, Array]:
         count, mean, shape = jnp.broadcast_arrays(y[:, None], self.mean[None], self.shape[None])

@@ -55,11 +55,11 @@ class Exponential(Emission):
         return weighted_sum(weights, y[:, None])
 
     def m_step(self, weight: Array, statistics: Any, free: Self) -> Self:
-        return self.replace(rate=self.rate / jnp.maximum(statistics * self.rate / weight, least_weight(weight)))
+        return self.edit(rate=self.rate / jnp.maximum(statistics * self.rate / weight, least_weight(weight)))
 
     def floored(self, spread: Array) -> tuple[Self, Array]:
         ceiling = jax.lax.rsqrt(variance_floor(RELATIVE_FLOOR * spread, jnp.zeros_like(self.rate)))
-        return self.replace(rate=jnp.minimum(self.rate, ceiling)), self.rate >= ceiling
+        return self.edit(rate=jnp.minimum(self.rate, ceiling)), self.rate >= ceiling
 
     def tails(self, y: Array, inputs: Array | None = None) -> tuple[Array, Array]:
         exponent = -y[:, None] * self.rate[None]
@@ -97,6 +97,9 @@ class Gamma(Emission):
     def supports(self, y: Any) -> Any:
         return is_positive(y)
 
+    def units(self) -> dict[str, Array]:
+        return {"mean": (1 + self.shape) ** -0.5}
+
     def placeholder(self) -> Array:
         return self.mean[0]
 
@@ -114,14 +117,14 @@ class Gamma(Emission):
     def m_step(self, weight: Array, statistics: Any, free: Self) -> Self:
         ratio = jnp.where(free.mean, statistics[0] / weight, 1)
         shape = special.gamma_shape(statistics[1] / weight - special.excess(ratio))
-        return self.replace(mean=self.mean * ratio, shape=shape)
+        return self.edit(mean=self.mean * ratio, shape=shape)
 
     def rebase(self, weight: Array, statistics: Any, new: Self) -> tuple[Array, Array]:
         (ratios, excess), scale = statistics, self.mean / new.mean
         return ratios * scale, excess + (ratios - weight) * (scale - 1) + weight * special.excess(scale)
 
     def floored(self, spread: Array) -> tuple[Self, Array]:
-        return self.replace(shape=jnp.minimum(self.shape, special.LARGEST_SHAPE)), self.shape >= special.LARGEST_SHAPE
+        return self.edit(shape=jnp.minimum(self.shape, special.LARGEST_SHAPE)), self.shape >= special.LARGEST_SHAPE
 
     def tails(self, y: Array, inputs: Array | None = None) -> tuple[Array, Array]:
         scaled = y[:, None] * (self.shape / self.mean)[None]

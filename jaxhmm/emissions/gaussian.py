@@ -41,7 +41,7 @@ class Gaussian(Emission):
         return len(self.mean)
 
     def units(self) -> dict[str, Array]:
-        return {"mean": self._deviation}
+        return {"mean": (self.variance if self.variance.ndim == self.mean.ndim else self.variance[None]) ** 0.5}
 
     def placeholder(self) -> Array:
         return self.mean[0]
@@ -60,7 +60,7 @@ class Gaussian(Emission):
     def m_step(self, weight: Array, statistics: Any, free: Self) -> Self:
         step, squares = _recentre(weight, statistics[0], statistics[1], free.mean)
         ratio = squares / weight if self.variance.ndim else squares.sum() / weight.sum()
-        return self.replace(mean=self.mean + step * self._deviation, variance=self.variance * ratio)
+        return self.edit(mean=self.mean + step * self._deviation, variance=self.variance * ratio)
 
     def rebase(self, weight: Array, statistics: Any, new: Self) -> tuple[Array, Array]:
         step, scale = (new.mean - self.mean) / self._deviation, self._deviation / new._deviation
@@ -69,7 +69,7 @@ class Gaussian(Emission):
     def floored(self, spread: Array) -> tuple[Self, Array]:
         floor = variance_floor(spread, self.mean if self.variance.ndim else abs(self.mean).min())
         low = self.variance <= floor
-        return self.replace(variance=jnp.where(low, floor, self.variance)), jnp.broadcast_to(low, self.mean.shape)
+        return self.edit(variance=jnp.where(low, floor, self.variance)), jnp.broadcast_to(low, self.mean.shape)
 
     def tails(self, y: Array, inputs: Array | None = None) -> tuple[Array, Array]:
         return ndtr(self._standardise(y)), ndtr(-self._standardise(y))
@@ -171,7 +171,7 @@ class StudentT(Emission):
     def m_step(self, weight: Array, statistics: Any, free: Self) -> Self:
         precision, first, second, excess = statistics
         step, squares = _recentre(jnp.maximum(precision, least_weight(weight)), first, second, free.location)
-        return self.replace(
+        return self.edit(
             location=self.location + step * self.scale,
             scale=self.scale * jnp.sqrt(jnp.maximum(squares / weight, least_weight(weight))),
             df=2 * special.gamma_shape(excess / weight),
@@ -184,7 +184,7 @@ class StudentT(Emission):
     def floored(self, spread: Array) -> tuple[Self, Array]:
         # Outliers make the data's variance no measure of the scale, so the floor is far lower.
         floor = jnp.sqrt(variance_floor(RELATIVE_FLOOR * spread, self.location))
-        return self.replace(scale=jnp.maximum(self.scale, floor)), self.scale <= floor
+        return self.edit(scale=jnp.maximum(self.scale, floor)), self.scale <= floor
 
     def tails(self, y: Array, inputs: Array | None = None) -> tuple[Array, Array]:
         residuals, df = jnp.broadcast_arrays(self._standardise(y), self.df[None])

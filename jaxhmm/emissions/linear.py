@@ -1,20 +1,20 @@
 """The base of families in which an observation is normal about a linear function of some regressors."""
 
 import abc
+import functools
 from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.scipy.linalg import solve_triangular
 from jax.scipy.special import ndtr
 
 from jaxhmm import special
 from jaxhmm.emissions.base import Emission
-from jaxhmm.emissions.gaussian import RELATIVE_FLOOR, variance_floor
-from jaxhmm.linear import product, solve_free
+from jaxhmm.emissions.gaussian import variance_floor
+from jaxhmm.linear import cholesky, eigh, product, solve_free
 
-PARTIAL_BLOCK = 256  # observations whose own covariances are factored at once
+PARTIAL_BLOCK = 32  # incomplete observations whose own covariances are factored at once
 
 
 class LinearGaussian(Emission):
@@ -53,12 +53,11 @@ class LinearGaussian(Emission):
         return jax.tree.map(lambda x: x.astype(bool), masks)
 
     def log_prob(self, y: Array, inputs: Array | None = None) -> Array:
-        whitened, log_norm, _ = self._whiten(self._residuals(y, inputs)[0], None)
+        whitened, log_norm, _ = self._whiten(y, inputs, None)
         return -0.5 * (whitened**2).sum(-1) - log_norm
 
     def statistics(self, y: Array, weights: Array, inputs: Array | None = None) -> tuple[Array, Array, Array]:
-        residuals, design = self._residuals(y, inputs)
-        whitened, _, unseen = self._whiten(residuals, weights)
+        design, (whitened, _, unseen) = self.design(y, inputs)[1], self._whiten(y, inputs, weights)
         whitened = jnp.where(weights[..., None] == 0, 0, whitened)
         weighted = weights[..., None] * whitened
         return (
@@ -96,94 +95,101 @@ class LinearGaussian(Emission):
         )
 
     def floored(self, spread: Array) -> tuple[Self, Array]:
+        """The covariances are held at or above a diagonal matrix of floors, in every direction.
+
+        Raising the eigenvalues, in units of the floors, gives the likeliest such covariance. So EM still never falls.
+        """
         slopes, covariance = self.matrices()
-        level, variance = abs(slopes[..., 0]), jnp.diagonal(covariance, 0, -2, -1)
+        level, variance, size = abs(slopes[..., 0]), jnp.diagonal(covariance, 0, -2, -1), slopes.shape[1]
         floor = variance_floor(spread.reshape(1, -1), level if covariance.ndim == 3 else level.min(0, keepdims=True))
-        floor, eye = floor.reshape(variance.shape), jnp.eye(slopes.shape[1], dtype=bool).reshape(_square(covariance))
-        raised = jnp.maximum(variance, floor)
-        covariance = jnp.where(eye, raised[..., None], covariance)
-        correlation = covariance * jax.lax.rsqrt(raised)[..., None] * jax.lax.rsqrt(raised)[..., None, :]
-        least = max(RELATIVE_FLOOR, 16 * slopes.shape[1] * float(jnp.finfo(slopes.dtype).eps))
-        flattest = jnp.linalg.eigvalsh(jax.lax.stop_gradient(correlation))[..., :1]
-        covariance += eye * (raised * jnp.maximum(least - flattest, 0))[..., None]
-        low = (variance <= floor).any(-1) | (flattest[..., 0] <= 2 * least)
-        return self.from_matrices(slopes, covariance), jnp.broadcast_to(low, len(slopes))
+        floor = jnp.maximum(floor.reshape(variance.shape), 16 * size * jnp.finfo(variance.dtype).eps * variance)
+        if size == 1:
+            raised, low = jnp.maximum(covariance, floor[..., None]), (variance <= floor)[..., 0]
+            return self.from_matrices(slopes, raised), jnp.broadcast_to(low, len(slopes))
+        root = jax.lax.stop_gradient(jnp.sqrt(floor))
+        scaled = covariance / root[..., :, None] / root[..., None, :]
+        values, vectors = eigh(jax.lax.stop_gradient(scaled))
+        vectors = jnp.where(values[..., None, :] < 1, vectors, 0)
+        times, projection = (
+            functools.partial(product, "...ef,...fg->...eg"),
+            product("...ef,...gf->...eg", vectors, vectors),
+        )
+        added = (projection - times(times(projection, scaled), projection)) * root[..., :, None] * root[..., None, :]
+        raised = covariance + (added + added.swapaxes(-1, -2)) / 2
+        return self.from_matrices(slopes, raised), jnp.broadcast_to(values[..., 0] < 1.001, len(slopes))
 
     def tails(self, y: Array, inputs: Array | None = None) -> tuple[Array, Array]:
         slopes, covariance = self.matrices()
-        residuals = self._residuals(y, inputs)[0] / _deviations(covariance, slopes)[None]
+        residuals = self._residuals(y, inputs) / _deviations(covariance, slopes)[None]
         residuals = residuals.reshape(*residuals.shape[:2], *self.event_shape)
         return ndtr(residuals), ndtr(-residuals)
-
-    def deviations(self) -> Array:
-        """(K, E) the noise's standard deviations."""
-        slopes, covariance = self.matrices()
-        return _deviations(covariance, slopes)
 
     def noise(self, key: Array, states: Array) -> Array:
         """(N, E) draws of the noise."""
         root = self._roots()[0]
         return product("nef,nf->ne", root[states], jax.random.normal(key, (len(states), root.shape[-1]), root.dtype))
 
-    def _residuals(self, y: Array, inputs: Array | None) -> tuple[Array, Array]:
-        """(N, K, E), which are NaN where a coordinate is missing, and the design."""
+    def _residuals(self, y: Array, inputs: Array | None) -> Array:
+        """(N, K, E), which are NaN where a coordinate is missing."""
         slopes, (y, design) = self.matrices()[0], self.design(y, inputs)
         residuals = y[:, None] - slopes[None, ..., 0]
         if design.shape[1] > 1:
             residuals -= product("nq,keq->nke", design[:, 1:], slopes[..., 1:])
-        return residuals, design
+        return residuals
 
     def _roots(self) -> tuple[Array, Array]:
         """(K, E, E) the covariances' Cholesky factors, and their inverses."""
         slopes, covariance = self.matrices()
-        if slopes.shape[1] == 1:
-            root, inverse = jnp.sqrt(covariance), jax.lax.rsqrt(covariance)
-        else:
-            root = jnp.linalg.cholesky(covariance)
-            inverse = _inverse(root)
+        root, inverse = cholesky(covariance)
         shape = len(slopes), *covariance.shape[-2:]
         return jnp.broadcast_to(root, shape), jnp.broadcast_to(inverse, shape)
 
-    def _whiten(self, residuals: Array, weights: Array | None) -> tuple[Array, Array, Array]:
+    def _whiten(self, y: Array, inputs: Array | None, weights: Array | None) -> tuple[Array, Array, Array]:
         """Given the observed coordinates: the whitened residuals' means, (N, K, E); the densities' log-norms,
         (N, K); and the weighted sum of what is left of the whitened residuals' covariances, (K, E, E)."""
-        root, inverse = self._roots()
-        eye, nothing = jnp.eye(root.shape[-1], dtype=root.dtype)[None], jnp.zeros_like(root)
-        missing = jnp.isnan(residuals[:, 0])
-        residuals = jnp.where(missing[:, None], 0, residuals)
-
-        def log_norm(root: Array, count: Any) -> Array:
-            return jnp.log(jnp.diagonal(root, 0, -2, -1)).sum(-1) + 0.5 * count * special.LOG_TWO_PI
-
-        def complete() -> tuple[Array, Array, Array]:
-            norms = jnp.broadcast_to(log_norm(root, root.shape[-1]), residuals.shape[:2])
-            return product("kef,nkf->nke", inverse, residuals), norms, nothing
-
-        def one(now: tuple[Array, Array, Array | None]) -> tuple[Array, Array, Array | None]:
-            residuals, missing, weights = now
-            seen = jnp.where(missing[None, :, None], 0, root)
-            own = jnp.linalg.cholesky(product("kef,kgf->keg", seen, seen) + eye * missing[None, None])
-            own_inverse = _inverse(own)
-            gain = product("kef,kfg->keg", own_inverse, seen)
-            mean = product("keg,kef,kf->kg", gain, own_inverse, residuals)
-            left = None if weights is None else weights[:, None, None] * (eye - product("kge,kgf->kef", gain, gain))
-            return mean, log_norm(own, (~missing).sum(dtype=own.dtype)), left
-
-        def incomplete() -> tuple[Array, Array, Array]:
-            means, norms, left = jax.lax.map(
-                jax.checkpoint(one), (residuals, missing, weights), batch_size=PARTIAL_BLOCK
-            )
-            return means, norms, nothing if left is None else left.sum(0)
-
-        return complete() if root.shape[-1] == 1 else jax.lax.cond(missing.any(), incomplete, complete)
+        (root, inverse), missing = self._roots(), jnp.isnan(self.design(y, inputs)[0])
+        residuals = jnp.where(missing[:, None], 0, self._residuals(y, inputs))
+        norms = jnp.broadcast_to(_log_norm(root, root.shape[-1]), residuals.shape[:2])
+        complete = product("kef,nkf->nke", inverse, residuals), norms, jnp.zeros_like(root)
+        if root.shape[-1] == 1:
+            return complete
+        return jax.lax.cond(missing.any(), lambda: _mend(complete, root, residuals, missing, weights), lambda: complete)
 
 
-def _square(covariance: Array) -> tuple[int, ...]:
-    return (1,) * (covariance.ndim - 2) + covariance.shape[-2:]
+def _mend(complete: Any, root: Array, residuals: Array, missing: Array, weights: Array | None) -> Any:
+    """The results of `_whiten`, worked out anew for the observations with `missing` coordinates, and for no others."""
+    eye, incomplete = jnp.eye(root.shape[-1], dtype=root.dtype)[None], missing.any(1)
+    size = min(PARTIAL_BLOCK, len(missing))
+    order = jnp.nonzero(incomplete, size=-(-len(missing) // size) * size, fill_value=len(missing))[0].reshape(-1, size)
+
+    def one(row: Array) -> tuple[Array, Array, Array]:
+        seen = jnp.where(missing[row][None, :, None], 0, root)
+        own, own_inverse = cholesky(product("kef,kgf->keg", seen, seen) + jnp.where(missing[row][None, None], eye, 0))
+        gain = product("kef,kfg->keg", own_inverse, seen)
+        mean = product("keg,kef,kf->kg", gain, own_inverse, residuals[row])
+        weight = 0 if weights is None else jnp.where(row < len(missing), weights[row], 0)[:, None, None]
+        return (
+            mean,
+            _log_norm(own, (~missing[row]).sum(dtype=own.dtype)),
+            weight * (eye - product("kge,kgf->kef", gain, gain)),
+        )
+
+    @jax.checkpoint
+    def block(left: Array, rows: Array) -> Any:
+        def work() -> Any:
+            means, norms, lefts = jax.vmap(one)(rows)
+            return left + lefts.sum(0), (means, norms)
+
+        nothing = tuple(jnp.zeros((size, *x.shape[1:]), x.dtype) for x in complete[:2])
+        return jax.lax.cond(rows[0] < len(missing), work, lambda: (left, nothing))
+
+    left, found = jax.lax.scan(block, complete[2], order)
+    means, norms = (x.at[order].set(new, mode="drop") for x, new in zip(complete, found, strict=False))
+    return means, norms, left
 
 
-def _inverse(root: Array) -> Array:
-    return solve_triangular(root, jnp.broadcast_to(jnp.eye(root.shape[-1], dtype=root.dtype), root.shape), lower=True)
+def _log_norm(root: Array, count: Any) -> Array:
+    return jnp.log(jnp.diagonal(root, 0, -2, -1)).sum(-1) + 0.5 * count * special.LOG_TWO_PI
 
 
 def _deviations(covariance: Array, slopes: Array) -> Array:

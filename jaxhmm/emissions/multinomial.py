@@ -56,4 +56,4 @@ class Multinomial(Counts):
         return jnp.matmul(weights.T, y, precision="highest")
 
     def m_step(self, weight: Array, statistics: Any, free: Self) -> Self:
-        return self.replace(probs=normalise(statistics, self.probs, free.probs))
+        return self.edit(probs=normalise(statistics, self.probs, free.probs))

@@ -39,13 +39,13 @@ class MultivariateGaussian(LinearGaussian):
         return self.mean.shape[-1:]
 
     def units(self) -> dict[str, Array]:
-        return {"mean": self.deviations()}
+        return {"mean": self.covariance.diagonal(0, -2, -1).reshape(-1, *self.event_shape) ** 0.5}
 
     def matrices(self) -> tuple[Array, Array]:
         return self.mean[..., None], self.covariance
 
     def from_matrices(self, slopes: Array, covariance: Array) -> Self:
-        return self.replace(mean=slopes[..., 0], covariance=covariance)
+        return self.edit(mean=slopes[..., 0], covariance=covariance)
 
     def design(self, y: Array, inputs: Array | None) -> tuple[Array, Array]:
         return y, jnp.ones((len(y), 1), y.dtype)

@@ -71,7 +71,7 @@ class Nested(Emission):
         return inner.sum(0), self.family.statistics(y, inner, inputs)
 
     def updated(self, weight: Array, statistics: Any, free: Self, least: Any) -> Self:
-        return self.replace(family=self.family.updated(statistics[0], statistics[1], free.family, least))
+        return self.edit(family=self.family.updated(statistics[0], statistics[1], free.family, least))
 
     def rebase(self, weight: Array, statistics: Any, new: Self) -> Any:
         return statistics[0], self.family.rebase(statistics[0], statistics[1], new.family)
@@ -109,7 +109,7 @@ class Shared(Nested):
 
     def floored(self, spread: Array) -> tuple[Self, Array]:
         family, low = self.family.floored(spread)
-        return self.replace(family=family), self._outward(low, 0)
+        return self.edit(family=family), self._outward(low, 0)
 
     def tails(self, y: Array, inputs: Array | None = None) -> tuple[Array, Array]:
         return jax.tree.map(lambda x: self._outward(x, 1), self.family.tails(y, inputs))
@@ -158,11 +158,11 @@ class Mixture(Nested):
         weights = normalise(
             jnp.where(visited, statistics[0].reshape(self.weights.shape), 0), self.weights, free.weights
         )
-        return super().updated(weight, statistics, free, least / self.weights.shape[1]).replace(weights=weights)
+        return super().updated(weight, statistics, free, least / self.weights.shape[1]).edit(weights=weights)
 
     def floored(self, spread: Array) -> tuple[Self, Array]:
         family, low = self.family.floored(spread)
-        return self.replace(family=family), low.reshape(self.weights.shape).any(1)
+        return self.edit(family=family), low.reshape(self.weights.shape).any(1)
 
     def tails(self, y: Array, inputs: Array | None = None) -> tuple[Array, Array]:
         def mix(x: Array) -> Array:

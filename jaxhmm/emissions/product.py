@@ -73,7 +73,7 @@ class Product(Emission):
 
     def updated(self, weight: Array, statistics: Any, free: Self, least: Any) -> Self:
         each = zip(self.parts, statistics, free.parts, strict=True)
-        return self.replace(parts=tuple(part.updated(own, sums, mask, least) for part, (own, sums), mask in each))
+        return self.edit(parts=tuple(part.updated(own, sums, mask, least) for part, (own, sums), mask in each))
 
     def rebase(self, weight: Array, statistics: Any, new: Self) -> Any:
         each = zip(self.parts, statistics, new.parts, strict=True)
@@ -81,7 +81,7 @@ class Product(Emission):
 
     def floored(self, spread: Array) -> tuple[Self, Array]:
         parts, low = zip(*(part.floored(x) for part, x in self._split(spread)), strict=True)
-        return self.replace(parts=parts), jnp.stack(low).any(0)
+        return self.edit(parts=parts), jnp.stack(low).any(0)
 
     def tails(self, y: Array, inputs: Array | None = None) -> tuple[Array, Array]:
         below, above = zip(*(part.tails(part.observed(x)[0], inputs) for part, x in self._split(y)), strict=True)

@@ -1,6 +1,7 @@
 """Normal observations about a linear function of covariates, or of earlier observations."""
 
 import abc
+import math
 from typing import Any, ClassVar, Self
 
 import equinox as eqx
@@ -54,8 +55,10 @@ class Regressive(LinearGaussian, Framed):
         return self.intercept.shape[1:]
 
     def units(self) -> dict[str, Array]:
+        coordinates, arrays = self._slopes.shape[1], checks.namespace(self)
+        variance = self.covariance.diagonal(0, -2, -1) if self.event_shape else self.variance
+        deviations = arrays.broadcast_to(variance.reshape(-1, coordinates, 1) ** 0.5, self._slopes.shape)
         radius = 1 if self.frame is None else self.frame.radius.reshape(1, 1, -1)
-        deviations = jnp.broadcast_to(self.deviations()[..., None], self._slopes.shape)
         return {
             "intercept": deviations[..., 0].reshape(self.intercept.shape),
             "coefficients": (deviations / radius).reshape(self.coefficients.shape),
@@ -69,7 +72,7 @@ class Regressive(LinearGaussian, Framed):
 
     def from_matrices(self, slopes: Array, covariance: Array) -> Self:
         coefficients = slopes[..., 1:] if self.frame is None else slopes[..., 1:] / self.frame.radius[None, None]
-        return self.replace(
+        return self.edit(
             intercept=slopes[..., 0].reshape(self.intercept.shape),
             coefficients=coefficients.reshape(self.coefficients.shape),
             **({"covariance": covariance} if self.event_shape else {"variance": covariance[..., 0, 0]}),
@@ -81,13 +84,13 @@ class Regressive(LinearGaussian, Framed):
         return y, jnp.concatenate([jnp.ones_like(x[:, :1]), x], 1)
 
     def shifted(self, by: Any) -> Self:
-        return self.replace(
+        return self.edit(
             intercept=self.intercept + product("kep,p->ke", self._slopes, by).reshape(self.intercept.shape)
         )
 
     @property
     def _slopes(self) -> Array:
-        return self.coefficients.reshape(len(self.intercept), self.intercept[0].size, -1)
+        return self.coefficients.reshape(len(self.intercept), math.prod(self.event_shape), -1)
 
     def _predict(self, state: Array, x: Any) -> Array:
         return self.intercept[state].ravel() + product("ep,p->e", self._slopes[state], x.ravel())

@@ -48,7 +48,7 @@ class VonMises(Emission):
         return abs(y) <= 2 * math.pi + 1e-2
 
     def units(self) -> dict[str, Array]:
-        return {"mean": jax.lax.rsqrt(1 + self.concentration)}
+        return {"mean": (1 + self.concentration) ** -0.5}
 
     def log_prob(self, y: Array, inputs: Array | None = None) -> Array:
         return self._log_density(y[:, None] - self.mean[None])
@@ -80,14 +80,14 @@ class VonMises(Emission):
             _rotate(weight, statistics, step)[1] / weight, 0.25 / special.LARGEST_SHAPE, 1 - LEAST_RESULTANT
         )
         guess = (1 - spread) * (2 - (1 - spread) ** 2) / (spread * (2 - spread))
-        return self.replace(mean=self.mean + step, concentration=special.solve(_odds, (1 - spread) / spread, guess))
+        return self.edit(mean=self.mean + step, concentration=special.solve(_odds, (1 - spread) / spread, guess))
 
     def rebase(self, weight: Array, statistics: Any, new: Self) -> tuple[Array, Array]:
         return _rotate(weight, statistics, new.mean - self.mean)
 
     def floored(self, spread: Array) -> tuple[Self, Array]:
         sharp = self.concentration >= special.LARGEST_SHAPE
-        return self.replace(concentration=jnp.minimum(self.concentration, special.LARGEST_SHAPE)), sharp
+        return self.edit(concentration=jnp.minimum(self.concentration, special.LARGEST_SHAPE)), sharp
 
     def tails(self, y: Array, inputs: Array | None = None) -> tuple[Array, Array]:
         """The circle is cut at pi, for every state alike."""

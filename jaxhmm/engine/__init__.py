@@ -1,12 +1,23 @@
-"""Inference on plain arrays, for scores that come from anywhere, such as a neural network."""
+"""The mathematics: scans over the positions of one sequence, in logarithms. Start with `forward.py`.
 
-from jaxhmm.engine.chain import Chain
+This package also exports the functions that run those scans on a batch of plain arrays, for scores that come from
+anywhere, such as a neural network. They are built on the back ends, which are built on this, so they load on first use.
+"""
+
+from typing import TYPE_CHECKING
+
+from jaxhmm import lazy
 from jaxhmm.engine.dynamics import Dynamics
-from jaxhmm.engine.filtering import Filter, filter, smooth
-from jaxhmm.engine.inference import Posterior, Viterbi, log_prob, posterior, viterbi
-from jaxhmm.engine.paths import Path, sample_path
+from jaxhmm.engine.equilibrium import stationary
+from jaxhmm.engine.results import Filter, Path, Posterior, Viterbi
 from jaxhmm.engine.sampling import sample
-from jaxhmm.engine.stationary import stationary
+
+if TYPE_CHECKING:
+    from jaxhmm.engine.chain import Chain
+    from jaxhmm.inference import filter, log_prob, posterior, sample_path, smooth, viterbi
+else:
+    _ON_BATCHES = ["filter", "log_prob", "posterior", "sample_path", "smooth", "viterbi"]
+    __getattr__ = lazy.exports(__name__, {"jaxhmm.engine.chain": ["Chain"], "jaxhmm.inference": _ON_BATCHES})
 
 __all__ = [
     "Chain",

@@ -1,6 +1,6 @@
-"""The hidden process as log-weights, and the folding of its special structure into plain weights."""
+"""The hidden process as log-weights, and the folding of its special structure into what the recursions read."""
 
-import math
+import dataclasses
 
 import equinox as eqx
 import jax
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxhmm.engine import logspace
-from jaxhmm.engine.lattice import Weights
+from jaxhmm.engine.lattice import Lattice, Scores, Weights
 
 MAX_DURATION = 100_000
 
@@ -28,6 +28,12 @@ class Dynamics(eqx.Module):
         log_final: (K,) or None: the weight of the last segment's state.
         censored: Whether a last segment of d steps weighs P(duration >= d) rather than P(duration = d).
         in_progress: Whether the first segment began before the data, so that d more steps of it weigh P(duration >= d).
+        empty_visits: Whether a duration of 0 is possible. False ignores that column, and compiles sooner.
+
+    Example:
+        >>> dynamics = jh.engine.Dynamics(np.log([0.5, 0.5]), np.log([[0.9, 0.1], [0.2, 0.8]]))
+        >>> jh.engine.posterior(dynamics, np.zeros((5, 2))).states.shape
+        (5, 2)
     """
 
     log_initial: Array
@@ -37,6 +43,7 @@ class Dynamics(eqx.Module):
     log_final: Array | None = None
     censored: bool = eqx.field(default=True, static=True)
     in_progress: bool = eqx.field(default=False, static=True)
+    empty_visits: bool = eqx.field(default=True, static=True)
 
     def __check_init__(self) -> None:
         if jnp.ndim(self.log_initial) != 1 or not len(self.log_initial):
@@ -62,47 +69,49 @@ class Dynamics(eqx.Module):
         """D. A Markov model's segments last one step."""
         return 1 if self.log_durations is None else self.log_durations.shape[1] - 1
 
-    def weights(self, width: int | None = None) -> Weights:
-        """The weights that a scan in blocks of `width` positions reads. Its default balances old and recent work."""
-        final = jnp.zeros_like(self.log_initial) if self.log_final is None else self.log_final
-        if self.log_durations is None:
-            return Weights(self.log_initial, final, self.log_transitions)
-        longest = self.longest
-        width = width or min(max(2, 2 * round(math.sqrt(longest) / 2)), 32)
-        rows = -(-longest // width) * width + 1
-        ending, lasting = self.duration_weights(rows + width)
-        closing = (lasting if self.censored else ending)[:rows] + final
-        initial, transitions = self.without_empty_visits()
-        ages = jnp.arange(rows)[:, None]
-        oldest = jnp.where((ending[:rows] > -jnp.inf) | (closing > -jnp.inf), ages, 0).max(0, keepdims=True)
-        alive = jnp.where((ages < oldest) | (oldest == rows - 1), 0, -jnp.inf).astype(ending.dtype)
-        return Weights(initial, closing, transitions, ending, self._lingering(width + 1), alive)
+    def lattice(self, scores: Scores, lengths: Array | None, causal: bool = False) -> Lattice:
+        """This process and a batch's (B, T, ...) `scores`, as the recursions read them.
 
-    def duration_weights(self, count: int) -> tuple[Array, Array]:
-        """The weights, each (count, K), of lasting exactly and at least 1, 2, ..., count >= D steps."""
+        A segment in progress becomes K more states, unless the lattice is for a filter, which is `causal`.
+        """
+        if self.in_progress and not causal:
+            return self.with_first_segment_apart().lattice(_tile_states(scores), lengths)
+        initial, transitions = self.without_empty_visits()
+        ending, lasting = (None, None) if self.log_durations is None else self.duration_weights()
+        closing = lasting if self.censored else ending
+        closing = jnp.zeros_like(self.log_initial)[None] if closing is None else closing
+        closing = closing if self.log_final is None else closing + self.log_final[None]
+        staying = None if self.log_tail is None else self.log_tail[:, 1]
+        weights = jax.tree.map(lambda x: x[None], Weights(initial, closing, transitions, ending, lasting, staying))
+        if transitions.ndim > 2:
+            (batch, length, states), steps = scores.emissions.shape, transitions.shape[-3]
+            moves = jnp.broadcast_to(transitions, (batch, steps, states, states))[:, :length]
+            scores = scores._replace(transitions=jnp.pad(moves, ((0, 0), (0, max(length - steps, 0)), (0, 0), (0, 0))))
+            weights = weights._replace(initial=jnp.atleast_2d(initial), transitions=None)
+        if causal:
+            weights = weights._replace(window=self._first_windows(weights.initial))
+        return Lattice(weights, scores, lengths)
+
+    def duration_weights(self) -> tuple[Array, Array]:
+        """The weights, each (D, K), of lasting exactly and at least 1, 2, ..., D steps."""
         assert self.log_durations is not None
         table = self.log_durations.T[1:]
-        beyond = self._lingering(count - len(table) + 1)
-        if self.log_tail is None or beyond is None:
-            ending = lasting = jnp.pad(table[-1:], ((0, count - len(table)), (0, 0)), constant_values=-jnp.inf)
-        else:
-            lasting = table[-1] + beyond
-            ending = lasting + self.log_tail[:, 0]
-        _, survival = lax.scan(lambda rest, row: (logspace.add(rest, row),) * 2, table[-1], table[:-1], reverse=True)
-        return jnp.concatenate([table[:-1], ending]), jnp.concatenate([survival, lasting])
+        _, lasting = lax.scan(lambda rest, row: (logspace.add(rest, row),) * 2, table[-1], table[:-1], reverse=True)
+        last = table[-1:] if self.log_tail is None else table[-1:] + self.log_tail[None, :, 0]
+        return jnp.concatenate([table[:-1], last]), jnp.concatenate([lasting, table[-1:]])
 
     def without_empty_visits(self) -> tuple[Array, Array]:
         """Initial and transition weights that lead to the next non-empty segment, through any empty ones."""
-        if self.log_durations is None:
+        if self.log_durations is None or not self.empty_visits:
             return self.log_initial, self.log_transitions
         empty = self.log_durations[:, 0]
-        operands = self.log_initial, self.log_transitions, empty
+        initial = jnp.broadcast_to(self.log_initial, (*self.log_transitions.shape[:-3], len(empty)))
+        operands = initial, self.log_transitions, empty
         return lax.cond(jnp.all(empty == -jnp.inf), lambda *kept: kept[:2], jax.checkpoint(_sum_out), *operands)
 
     def remaining_durations(self) -> Array:
         """The `log_durations` of what is left of a segment in progress. A row's weights sum to its mean duration."""
-        assert self.log_durations is not None
-        lasting = self.duration_weights(self.longest)[1]
+        lasting = self.duration_weights()[1]
         if self.log_tail is not None:
             lasting = lasting.at[-1].add(-self.log_tail[:, 0])
         return jnp.pad(lasting.T, ((0, 0), (1, 0)), constant_values=-jnp.inf)
@@ -111,33 +120,36 @@ class Dynamics(eqx.Module):
         """The same process, in which K more states hold the segment that is in progress."""
         assert self.log_durations is not None
         never = jnp.full_like(self.log_transitions, -jnp.inf)
-        return Dynamics(
-            jnp.concatenate([jnp.full_like(self.log_initial, -jnp.inf), self.log_initial]),
-            jnp.block([[self.log_transitions, never]] * 2),
-            jnp.concatenate([self.log_durations, self.remaining_durations()]),
-            None if self.log_tail is None else jnp.concatenate([self.log_tail] * 2),
-            None if self.log_final is None else jnp.concatenate([self.log_final] * 2),
-            self.censored,
+        return dataclasses.replace(
+            self,
+            log_initial=jnp.concatenate([jnp.full_like(self.log_initial, -jnp.inf), self.log_initial]),
+            log_transitions=jnp.block([[self.log_transitions, never]] * 2),
+            log_durations=jnp.concatenate([self.log_durations, self.remaining_durations()]),
+            log_tail=None if self.log_tail is None else jnp.concatenate([self.log_tail] * 2),
+            log_final=None if self.log_final is None else jnp.concatenate([self.log_final] * 2),
+            in_progress=False,
         )
 
     def first_window(self) -> Array:
         """(D, K) the weights of the segments that have lasted 1, ..., D or more steps at the first position."""
-        rows = self.longest
-        if not self.in_progress:
-            return jnp.pad(self.without_empty_visits()[0][None], ((0, rows - 1), (0, 0)), constant_values=-jnp.inf)
-        window = jnp.tile(self.log_initial, (rows, 1))
-        return window if self.log_tail is None else window.at[-1].add(-self.log_tail[:, 0])
+        return self._first_windows(self.without_empty_visits()[0][None])[0]
 
-    def _lingering(self, count: int) -> Array | None:
-        if self.log_tail is None:
-            return None
-        stay = self.log_tail[:, 1]
-        steps = jnp.arange(count, dtype=stay.dtype)[:, None]
-        return jnp.where(stay == -jnp.inf, jnp.where(steps == 0, 0, stay), steps * logspace.finite(stay))
+    def _first_windows(self, initial: Array) -> Array:
+        if not self.in_progress:
+            return jnp.pad(initial[:, None], ((0, 0), (0, self.longest - 1), (0, 0)), constant_values=-jnp.inf)
+        window = jnp.tile(self.log_initial, (self.longest, 1))
+        return (window if self.log_tail is None else window.at[-1].add(-self.log_tail[:, 0]))[None]
+
+
+def _tile_states(scores: Scores) -> Scores:
+    emissions, segment_ends = jax.tree.map(lambda x: jnp.tile(x, 2), scores[:2])
+    return scores._replace(emissions=emissions, segment_ends=segment_ends)
 
 
 def _sum_out(initial: Array, transitions: Array, empty: Array) -> tuple[Array, Array]:
     """Eliminate each state's empty visits in turn (Kleene's algorithm), which keeps zeros exactly zero."""
+    if transitions.ndim == 4:
+        return jax.vmap(_sum_out, (0, 0, None))(initial, transitions, empty)
     if transitions.ndim == 3:
         if not len(transitions):
             return initial, transitions

@@ -1,138 +1,79 @@
-"""The law of the state given the past, or given a little of the future too."""
+"""The distribution of the state given the past, or given a little of the future too."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.typing import ArrayLike
 
-from jaxhmm import checks
-from jaxhmm.engine import causal, logspace, markov_linear, rescaled
-from jaxhmm.engine.calls import Untimed, call, settle
-from jaxhmm.engine.causal import Position, Process
-from jaxhmm.engine.deferred import computed
-from jaxhmm.engine.dynamics import Dynamics
-from jaxhmm.engine.lattice import Lattice, Scores, Weights
-from jaxhmm.engine.loops import PLAIN, Loops, fastest
-from jaxhmm.engine.tiles import over_tiles, transformable
+from jaxhmm.engine import backward, forward, logspace
+from jaxhmm.engine.forward import Kernel, Scan
+from jaxhmm.engine.lattice import Scores, Weights
+from jaxhmm.engine.results import Filter
 
-SMOOTHING_CELLS = 2**21  # what a block of fixed-lag smoothing stores
+SMOOTHED_AT_ONCE = 256  # positions
 
 
-class Filter(NamedTuple):
-    """What is known at each position, without the later ones. It is 0 in padding, and from an impossible position on.
+class Seen(NamedTuple):
+    """What is known just after an observation."""
 
-    Attributes:
-        log_probs: (..., T) each observation's log-probability given the earlier ones; -inf from an impossible one on.
-        states: (..., T, K) the law of the state given the observations up to and including t.
-        predicted: (..., T, K) the same given those before t.
-        state: What the next call needs, to go on from here.
-    """
-
-    log_probs: Array
-    states: Array
-    predicted: Array
-    state: Any
+    log_prob: Array  # of that observation, given the earlier ones
+    predicted: Array  # (D, K) the distribution of the window's cells before it
+    filtered: Array  # (D, K) and after it
+    kernel: Kernel
 
 
-def filter(
-    dynamics: Dynamics, log_emissions: ArrayLike, lengths: ArrayLike | None = None, *, state: ArrayLike | None = None
-) -> Filter:
-    """The causal filter. The data are taken to go on, so `log_final` and `censored` play no part.
-
-    The arguments are those of `log_prob`, but varying transitions need T matrices: one after each position.
-    `state` is that of an earlier `Filter`, (..., R, K).
-    """
-    if state is not None:
-        checks.shape("state", state, (*jnp.shape(log_emissions)[:-2], dynamics.longest, len(dynamics.log_initial)))
-    return call(_filter, dynamics, Scores(log_emissions), lengths, state, spare_matrices=1)
+def step(weights: Weights, window: Array, inputs: tuple[Scores, Array]) -> tuple[Array, Seen]:
+    """The forward step, with the window normalised. It stays as it is unless the second input is True."""
+    scores, moves_on = inputs
+    observed, shift = forward.observe(weights, window, scores.emissions)
+    evidence, filtered = logspace.total_and_shares(forward.open_segments(weights, observed).ravel())
+    following, kernel = forward.advance(weights, observed - logspace.finite(evidence), scores)
+    predicted = logspace.shares(forward.open_segments(weights, window), (0, 1))
+    seen = Seen(shift + evidence, predicted, filtered.reshape(window.shape), kernel)
+    return jnp.where(moves_on, following, window), seen
 
 
-def smooth(dynamics: Dynamics, log_emissions: ArrayLike, lengths: ArrayLike | None = None, *, lag: int) -> Array:
-    """(..., T, K) the law of the state at t given the observations up to t + `lag`. It costs about `lag` filters."""
-    checks.count("lag", lag)
-    return call(
-        _smoother(min(int(lag), max(jnp.shape(log_emissions)[-2] - 1, 0))), dynamics, Scores(log_emissions), lengths
-    )
+def filter(weights: Weights, scores: Scores, length: Array, scan: Scan = lax.scan) -> Filter[Array]:
+    """From `weights.window` on. The result's `state` is the window that meets the next observation."""
+
+    def filter_step(window: Array, inputs: tuple[Scores, Array]) -> Any:
+        window, seen = step(weights, window, inputs)
+        found = seen.log_prob, seen.filtered.sum(0), seen.predicted.sum(0)
+        return window, [jnp.where(inputs[1], x, 0) for x in found]
+
+    inside = jnp.arange(len(scores.emissions), dtype=length.dtype) < length
+    window, (log_probs, states, predicted) = scan(filter_step, weights.window, (scores, inside))
+    return Filter(log_probs, states, predicted, window)
 
 
-@jax.custom_jvp
-def _filter(dynamics: Dynamics, scores: Scores, lengths: Array | None, state: Array | None) -> Filter:
-    arguments = dynamics, scores, lengths, state
-    if dynamics.log_durations is not None or dynamics.log_transitions.ndim > 2:
-        return _filter_logs(*arguments)
-    # No later proof would do: `state` must hold every weight that the next call's data could favour.
-    return lax.cond(rescaled.needs_no_proof(dynamics.log_transitions), _filter_linear, _filter_logs, *arguments)
+def smooth(weights: Weights, scores: Scores, length: Array, lag: int) -> Array:
+    """(T, K) the filter at t + `lag`, or at the last position, taken back to t by the backward step."""
+    count = len(scores.emissions)
+    size = min(max(SMOOTHED_AT_ONCE, lag), count)
+    scores = jax.tree.map(lambda x: jnp.pad(x, [(0, size + lag)] + [(0, 0)] * (x.ndim - 1)), scores)
+
+    def smooth_chunk(window: Array, start: Array) -> tuple[Array, Array]:
+        def keeping(window: Array, inputs: tuple[Scores, Array]) -> Any:
+            following, seen = step(weights, window, inputs)
+            return following, (following, seen.filtered, seen.kernel)
+
+        times = start + jnp.arange(size + lag, dtype=start.dtype)
+        ahead, continues = _rows(start, size + lag, scores), times < length - 1
+        _, (windows, filtered, kernels) = lax.scan(keeping, window, (ahead, continues))
+
+        def retreat(later: Array, distance: Array) -> tuple[Array, None]:
+            kernel, moved = _rows(distance, size, (kernels, continues))
+            return jnp.where(moved[:, None, None], jax.vmap(backward.retreat)(kernel, later)[0], later), None
+
+        filters = filtered[jnp.clip(jnp.minimum(times[lag:], length - 1) - start, 0)]
+        smoothed, _ = lax.scan(retreat, filters, jnp.arange(lag), reverse=True)
+        return windows[size - 1], jnp.where(times[:size, None] < length, smoothed.sum(1), 0)
+
+    _, states = lax.scan(smooth_chunk, weights.window, jnp.arange(0, count, size, dtype=length.dtype))
+    return states.reshape(-1, states.shape[-1])[:count]
 
 
-_filter.defjvp(lambda primals, tangents: jax.jvp(_filter_logs, primals, tangents))
-
-
-def _filter_linear(dynamics: Dynamics, scores: Scores, lengths: Array | None, state: Array | None) -> Filter:
-    start = dynamics.log_initial[None] if state is None else state[:, 0].astype(dynamics.log_initial.dtype)
-    lattice = Lattice(Weights(start, None, dynamics.log_transitions[None]), scores)
-    _, after, found = _filter_tiles(lattice, lengths)
-    window = after.initial if lengths is None else jnp.where(lengths[:, None] > 0, after.initial, start)
-    log_probs = found.first + settle(jnp.zeros_like(window[:, 0]), scores, lengths)[:, None]
-    return Filter(log_probs, found.emissions, found.segment_ends, Untimed(window[:, None]))
-
-
-_filter_tiles = transformable(lambda *x: over_tiles(markov_linear.filter, fastest(), *x), markov_linear.filter)
-
-
-def _filter_logs(dynamics: Dynamics, scores: Scores, lengths: Array | None, state: Array | None) -> Filter:
-    scores = computed(scores)
-    process, positions = causal.prepare(dynamics, scores, lengths)
-    window = process.start if state is None else jnp.moveaxis(state, 0, -1).astype(process.start.dtype)
-    window = jnp.broadcast_to(window, (*window.shape[:2], len(scores.emissions)))
-    window, (log_probs, filtered, predicted) = causal.scan(_filter_step, process, window, positions)
-    laws = (jnp.where(positions.active[:, None], x, 0) for x in (jnp.exp(filtered), logspace.shares(predicted, 1)))
-    states, before = (jnp.moveaxis(x, -1, 0) for x in laws)
-    log_probs = log_probs.T + settle(jnp.zeros_like(log_probs[0]), scores, lengths)[:, None]
-    return Filter(log_probs, states, before, Untimed(jnp.moveaxis(window, -1, 0)))
-
-
-def _filter_step(loops: Loops, process: Process) -> Callable[..., Any]:
-    moves = process.moves(loops)
-
-    def step(window: Array, position: Position) -> Any:
-        seen = process.observe(loops, window, position)
-        return process.advance(moves, window, seen, position), (seen.log_prob, seen.filtered, seen.predicted)
-
-    return step
-
-
-@functools.cache
-def _smoother(lag: int) -> Callable[..., Array]:
-    return functools.partial(_smooth, lag)
-
-
-def _smooth(lag: int, dynamics: Dynamics, scores: Scores, lengths: Array | None) -> Array:
-    """From the window before each position, the derivative by its scores of the next lag + 1 log-probabilities."""
-    process, positions = causal.prepare(dynamics, scores, lengths)
-    (length, _, batch), step = positions.emissions.shape, _filter_step(PLAIN, process)
-    size = min(max(SMOOTHING_CELLS // ((lag + 1) * process.start.size * batch), 1), length)
-    positions = jax.tree.map(lambda x: jnp.pad(x, [(0, size + lag)] + [(0, 0)] * (x.ndim - 1)), positions)
-
-    def look_ahead(window: Array, t: Array) -> Array:
-        ahead = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, t, lag + 1), positions)
-
-        def total(first: Array) -> tuple[Array, Array]:
-            log_probs = PLAIN.scan(step, window, ahead._replace(emissions=ahead.emissions.at[0].set(first)))[1][0]
-            return log_probs.sum(), log_probs.sum(0)
-
-        law, log_prob = jax.grad(total, has_aux=True)(ahead.emissions[0])
-        return jnp.where(log_prob == -jnp.inf, 0, law)
-
-    def block(window: Array, start: Array) -> tuple[Array, Array]:
-        own = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, size), positions)
-        after, windows = lax.scan(lambda window, position: (step(window, position)[0], window), window, own)
-        return after, jax.vmap(look_ahead)(windows, start + jnp.arange(size))
-
-    window = jnp.broadcast_to(process.start, (*process.start.shape[:2], batch))
-    laws = lax.scan(block, window, jnp.arange(0, length, size))[1]
-    laws = jnp.moveaxis(laws.reshape(-1, *laws.shape[2:])[:length], -1, 0)
-    return laws + settle(jnp.zeros(batch, laws.dtype), scores, lengths)[:, None, None]
+def _rows(start: Array, count: int, tree: Any) -> Any:
+    return jax.tree.map(functools.partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=count), tree)

@@ -1,72 +1,49 @@
-"""What the recursions read: every log-weight of a batch, and the rescaling that they share."""
+"""What the recursions read and return. Shapes are those of one sequence.
 
-from typing import Any, NamedTuple
+There are K states and T positions. A *segment* is one visit to a state. The scans carry a *window* (D, K), whose row d
+holds the open segments that have lasted d + 1 steps; with a geometric tail, the last row holds all longer ones too.
+In an HMM every segment lasts one step, so the window is the single row of Rabiner's alpha.
+"""
 
-import jax.numpy as jnp
+from typing import NamedTuple
+
 from jax import Array
-
-from jaxhmm.engine import logspace
-from jaxhmm.engine.loops import Loops
 
 
 class Weights(NamedTuple):
-    """Log-weights that hold at every position, or the expected counts that are derivatives by them.
+    """Log-weights that hold at every position, or the expected counts that are the derivatives by them."""
 
-    A semi-Markov model has a window of R rows, where row r holds the segments that have lasted r + 1
-    steps, and is scanned in blocks of W positions. Fields that a model lacks are None.
-    """
-
-    initial: Any  # (K,)
-    closing: Any  # (K,), or (R, K): weight of the last segment
-    transitions: Any = None  # (K, K)
-    durations: Any = None  # (R + W, K): weight of ending after r + 1 steps
-    lingering: Any = None  # (W + 1, K): weight of r more steps in the geometric tail
-    alive: Any = None  # (R, K): 0, or -inf for a row whose segments can neither end later nor be the last
-    entries: Any = None  # (K, K): in place of `initial`, a row for each state that may come before a span
+    initial: Array  # (K,) log pi
+    closing: Array  # (D, K) of being the last segment
+    transitions: Array | None = None  # (K, K) log A, unless it varies
+    ending: Array | None = None  # (D, K) log P(duration = d + 1); None in an HMM
+    lasting: Array | None = None  # (D, K) log P(duration >= d + 1); None in an HMM
+    staying: Array | None = None  # (K,) of one more step in the last row; None without a tail
+    window: Array | None = None  # (D, K) where a filter starts, which may be in the middle of a segment
 
 
 class Scores(NamedTuple):
-    """Log-weights of each position, or the posteriors that are derivatives by them."""
+    """What each position brings. The scores are 0 in padding."""
 
-    emissions: Any  # (T, K), or Deferred
-    segment_ends: Any = None  # (T, K)
-    arrivals: Any = None  # (T, K, K): transitions into each position, in place of constant ones
-    first: Any = None  # (T,): where the sequence starts, once sequences are aligned at their ends
-    uniforms: Any = None  # (T,): for drawing a path
+    emissions: Array  # (T, K) log b(y[t])
+    segment_ends: Array | None = None  # (T, K) added to a segment that ends at t
+    transitions: Array | None = None  # (T, K, K) log A for the move after t, if it varies
+    uniforms: Array | None = None  # (T, 3) in (0, 1], for drawing a path: a duration, a step in the tail, a state
 
 
 class Lattice(NamedTuple):
-    """A batch. Each array has a batch axis beside those shown, of size 1 if all sequences share it.
-
-    The batch axis comes first outside the recursions, and last inside them.
-    """
+    """A batch of B sequences. Every array has a first axis for them, which in `weights` may have size 1."""
 
     weights: Weights
     scores: Scores
+    lengths: Array | None  # (B,), or None if there is no padding
 
 
-class Scale(NamedTuple):
-    """The sum of all that was subtracted from the carry, with its rounding error kept apart."""
+class Expected(NamedTuple):
+    """The likelihood and the posterior's expectations. Those that were not asked for may be None."""
 
-    total: Array
-    error: Array
-
-    @classmethod
-    def start(cls, like: Array) -> "Scale":
-        return cls(jnp.zeros_like(like[0]), jnp.zeros_like(like[0]))
-
-    def absorb(self, loops: Loops, carried: Array, emissions: Array) -> tuple["Scale", Array]:
-        """Take from `emissions` what keeps the best of `carried + emissions` near 0.
-
-        The subtraction comes before any addition, so that an outlier does not round the carry.
-        """
-        shift = logspace.offset(loops.max(jnp.add, carried, emissions))
-        return self.add(shift), emissions - shift
-
-    def add(self, shift: Array) -> "Scale":
-        total = self.total + shift
-        taken = total - self.total
-        return Scale(total, self.error + ((self.total - (total - taken)) + (shift - taken)))
-
-    def restore(self, value: Array) -> Array:
-        return self.total + (self.error + value)
+    log_prob: Array
+    states: Array | None = None  # (T, K) that position t is in state k
+    ends: Array | None = None  # (T, K) that a segment ends at t; in an HMM, that the state changes
+    counts: Weights | None = None
+    moves: Array | None = None  # (T, K, K) the counts of transitions that vary

@@ -48,3 +48,11 @@ def shares(x: Array, axis: int | tuple[int, ...]) -> Array:
     """exp(x), normalised to sum to 1; all 0 where every term is -inf."""
     terms = jnp.exp(x - offset(x.max(axis, keepdims=True)))
     return divide(terms, terms.sum(axis, keepdims=True))
+
+
+def total_and_shares(x: Array) -> tuple[Array, Array]:
+    """`total` and `shares` over the first axis, from one set of exponentials."""
+    shift = offset(x.max(0))
+    terms = jnp.exp(x - shift[None])
+    summed = terms.sum(0)
+    return log(summed) + shift, divide(terms, summed[None])

@@ -1,129 +1,83 @@
-"""Drawing a segmentation from the posterior.
+"""One path through the lattice: the most probable (Viterbi), or a draw from the posterior.
 
-For a semi-Markov model the forward pass draws, for each position and state, how long a segment that ends there has
-lasted. The walk back then draws only states, so memory is O(T K).
+Both run the forward pass, and settle each of its sums on a single term: the largest, or one drawn by its share. That
+leaves, for each position and state, how long a segment that ends there has lasted, and which state comes before one
+that starts next. A walk back from the last segment reads the path from those, so memory is O(T K).
 """
 
-import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.typing import ArrayLike
 
-from jaxhmm.engine import causal, likelihood, logspace, rescaled
-from jaxhmm.engine.calls import call, settle
-from jaxhmm.engine.causal import Position, Process
-from jaxhmm.engine.dynamics import Dynamics
-from jaxhmm.engine.inference import lattice_of
-from jaxhmm.engine.lattice import Lattice, Scores, Weights
-from jaxhmm.engine.loops import Loops, fastest, pick, same
-from jaxhmm.engine.tiles import Output, over_tiles, transformable
+from jaxhmm.engine import forward, logspace
+from jaxhmm.engine.forward import Addition, Kernel, Position, Scan
+from jaxhmm.engine.lattice import Scores, Weights
+from jaxhmm.engine.results import Viterbi
+
+Choice = Callable[[Kernel, Any], Kernel]  # from a kernel and its position's uniforms, the index of each sum's term
 
 
-class Path(NamedTuple):
-    """A segmentation.
-
-    Attributes:
-        path: (..., T) the states; -1 in padding, and for an impossible sequence.
-        ends: (..., T) whether a segment ends at t.
-    """
-
-    path: Array
-    ends: Array
+def viterbi(weights: Weights, scores: Scores, length: Array, scan: Scan = lax.scan) -> Viterbi:
+    """The forward pass with a maximum in place of each sum. The lowest state wins a tie."""
+    return _trace(weights, scores, length, scan, _best, lambda winners, _: winners)
 
 
-def sample_path(dynamics: Dynamics, key: Array, log_emissions: ArrayLike, lengths: ArrayLike | None = None) -> Path:
-    """One draw from the posterior for each sequence. The other arguments are those of `log_prob`."""
-    seeds = jax.random.bits(key, (*jnp.shape(log_emissions)[:-2], 2), jnp.uint32)
-    sample = _sample_states if dynamics.log_durations is None else _sample_segments
-    return call(sample, lax.stop_gradient(dynamics), Scores(lax.stop_gradient(log_emissions)), lengths, seeds)
+def sample(weights: Weights, scores: Scores, length: Array, scan: Scan = lax.scan) -> Viterbi:
+    """A path drawn with `scores.uniforms`, and the likelihood of the sequence."""
+
+    def draw_each(kernel: Kernel, uniforms: Array) -> Kernel:
+        return Kernel._make(None if shares is None else _draw(shares, uniforms[i]) for i, shares in enumerate(kernel))
+
+    return _trace(weights, scores, length, scan, logspace.total_and_shares, draw_each)
 
 
-def _uniforms(seeds: Array, shape: tuple[int, ...], dtype: Any, batch_axis: int) -> Array:
-    keys = jax.random.wrap_key_data(seeds, impl="threefry2x32")
-    return 1 - jax.vmap(lambda key: jax.random.uniform(key, shape, dtype), out_axes=batch_axis)(keys)
+def _trace(weights: Weights, scores: Scores, length: Array, scan: Scan, add: Addition, choose: Choice) -> Viterbi:
+    rows, positions = len(weights.closing), forward.positions(scores, length)
+
+    def duration(row: Array, oldest: Array) -> Array:
+        return jnp.where(row == rows - 1, oldest, row + 1)
+
+    def forward_step(carry: Any, position: Position) -> Any:
+        """`oldest` is how long the chosen segment in each state's last row has lasted."""
+        (window, oldest), uniforms = carry, position.scores.uniforms
+        window, kernel = forward.step(weights, window, position, add)
+        age, tail, previous = choose(kernel, uniforms)
+        lasted = None if age is None else duration(age, oldest)
+        if tail is not None:
+            oldest = jnp.where(position.continues, jnp.where(tail == 0, oldest + 1, rows), oldest)
+        return (window, oldest), (previous, lasted)
+
+    def walk_back(carry: tuple[Array, Array], inputs: Any) -> Any:
+        """`left` counts the positions of the present segment that are still to be walked."""
+        (after, left), (continues, (previous, lasted)) = carry, inputs
+        ends = continues & (left == 0)
+        state = jnp.where(ends, previous[after], after)
+        if lasted is None:
+            return (state, left), (state, ~continues | (state != after))
+        left = jnp.where(continues, jnp.where(ends, lasted[state], left) - 1, left)
+        return (state, left), (state, ~continues | ends)
+
+    start = forward.start(weights), jnp.full(weights.initial.shape, rows, jnp.int32)
+    ((window, scale), oldest), choices = scan(forward_step, start, positions)
+
+    ends, age = add(forward.last_segments(weights, scores, length, window))
+    total, state = add(ends)
+    row, _, state = choose(Kernel(age, None, state), None if scores.uniforms is None else scores.uniforms[length - 1])
+    assert row is not None
+    last = state, duration(row, oldest)[state] - 1
+    _, (path, is_end) = scan(walk_back, last, (positions.continues, choices), reverse=True)
+    inside = jnp.arange(len(path), dtype=length.dtype) < length
+    return Viterbi(jnp.where(inside, path, -1), inside & is_end, scale.plus(total))
 
 
-def _sample_states(dynamics: Dynamics, scores: Scores, lengths: Array | None, seeds: Array) -> Path:
-    uniforms = _uniforms(seeds, scores.emissions.shape[1:2], scores.emissions.dtype, 0)
-    total, _, found = _walks(lattice_of(dynamics, scores._replace(uniforms=uniforms)), lengths)
-    path = jnp.where(settle(total, scores, lengths)[:, None] > -jnp.inf, found.emissions - 1, -1)
-    return Path(path, (path >= 0) & (path != jnp.pad(path[:, 1:], ((0, 0), (0, 1)), constant_values=-1)))
+def _best(terms: Array) -> tuple[Array, Array]:
+    return terms.max(0), lax.argmax(terms, 0, jnp.int32)
 
 
-def _walk(linear: bool, loops: Loops, weights: Weights, scores: Scores) -> Output:
-    """A Markov model's walk back. It gives each position's state plus 1, which leaves 0 for padding."""
-    scale, last, trace = likelihood.forward(linear, loops, weights, scores, True)
-    constant = jnp.exp(weights.transitions) if linear else weights.transitions
-
-    def step(chances: Array, inputs: tuple[Scores, Array]) -> Any:
-        position, before = inputs
-        state = loops.draw(chances, position.uniforms)
-        column = pick((position.arrivals if constant is None else constant).swapaxes(0, 1), state)
-        return before * column if linear else loops.relative(before + column), state + 1
-
-    inputs = scores._replace(emissions=None), trace if linear else trace[0]
-    _, path = loops.over_positions(step, loops.relative(last), inputs, reverse=True)
-    return scale.restore(logspace.total(last, 0)), None, Scores(path)
-
-
-def _route(linear: bool, lattice: Lattice, lengths: Array | None) -> Output:
-    return over_tiles(functools.partial(_walk, linear), fastest(), lattice, lengths)
-
-
-_walks = transformable(functools.partial(rescaled.or_logs, _route), functools.partial(_walk, False))
-
-
-def _sample_segments(dynamics: Dynamics, scores: Scores, lengths: Array | None, seeds: Array) -> Path:
-    process, positions = causal.prepare(dynamics, scores, lengths)
-    (length, states, batch), dtype = positions.emissions.shape, process.start.dtype
-    uniforms = _uniforms(seeds, (length, 3), dtype, -1)
-    last = positions.active & ~jnp.pad(positions.active[1:], ((0, 1), (0, 0)))
-    closing = process.lasting if dynamics.censored else process.ending
-    closing += 0 if dynamics.log_final is None else dynamics.log_final[None, :, None]
-
-    start = (
-        jnp.broadcast_to(process.start, (len(closing), states, batch)),
-        jnp.full((states, batch), length + len(closing), jnp.int32),
-    )
-    _, (ends, durations) = causal.scan(_forward, (process, closing), start, (positions, last, uniforms))
-    inputs = positions._replace(emissions=None), last, uniforms, ends, durations
-    _, (path, is_end) = causal.scan(_backward, process, (jnp.zeros(batch, jnp.int32),) * 2, inputs, reverse=True)
-    total = settle(jnp.where(last[:, None], ends, -jnp.inf).max((0, 1)), scores, lengths)
-    shown = positions.active & (total > -jnp.inf)[None]
-    return Path(jnp.where(shown, path, -1).T, (shown & is_end).T)
-
-
-def _forward(loops: Loops, constants: tuple[Process, Array]) -> Callable[..., Any]:
-    process, closing = constants
-    moves, rows = process.moves(loops), len(closing)
-
-    def step(carry: tuple[Array, Array], inputs: tuple[Position, Array, Array]) -> Any:
-        (window, oldest), (position, last, uniforms) = carry, inputs
-        seen = process.observe(loops, window, position)
-        weights = seen.window + jnp.where(last, closing, process.ending)
-        row = loops.draw(loops.relative(weights), uniforms[0])
-        after = process.advance(moves, window, seen, position)
-        if process.staying is None:
-            return (after, oldest), (loops.log_sum(same, weights), row + 1)
-        stayed = uniforms[1] <= jnp.exp(seen.window[-1] + process.staying - logspace.finite(after[-1]))
-        drawn = jnp.where(row == rows - 1, oldest, row + 1)
-        return (after, jnp.where(stayed, oldest + 1, rows)), (loops.log_sum(same, weights), drawn)
-
-    return step
-
-
-def _backward(loops: Loops, process: Process) -> Callable[..., Any]:
-    def step(carry: tuple[Array, Array], inputs: Any) -> Any:
-        (after, left), (position, last, uniforms, ends, durations) = carry, inputs
-        matrix = position.departures if process.transitions is None else process.transitions
-        onward = jnp.take_along_axis(matrix, after[None, None], 1, mode="clip")[:, 0]
-        drawn, ending = loops.draw(loops.relative(ends + jnp.where(last, 0, onward)), uniforms[2]), last | (left == 0)
-        state = jnp.where(ending, drawn, after)
-        left = jnp.where(ending, jnp.take_along_axis(durations, drawn[None], 0, mode="clip")[0], left) - 1
-        return (state, left), (state, ending)
-
-    return step
+def _draw(shares: Array, uniform: Array) -> Array:
+    """The first row at which the cumulative shares reach `uniform`. One whose share is 0 is never drawn."""
+    before = jnp.concatenate([jnp.zeros_like(shares[:1]), shares[:-1].cumsum(0)])
+    rows = lax.broadcasted_iota(jnp.int32, shares.shape, 0)
+    return jnp.where((shares > 0) & (before < uniform), rows, 0).max(0)

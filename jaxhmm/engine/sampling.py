@@ -27,11 +27,11 @@ def sample(dynamics: Dynamics, key: Array, length: int) -> Array:
     if transitions.shape[:-2] not in ((), (max(length - 1, 0),)):
         raise ValueError(f"log_transitions must hold length - 1 = {length - 1} matrices, got {len(transitions)}")
     if dynamics.log_durations is None:
-        hazards, lasts = jnp.ones((1, states)), jnp.zeros(states)
+        hazards, lasts = jnp.ones((1, states), initial.dtype), jnp.zeros_like(initial)
     else:
-        ending, lasting = dynamics.duration_weights(dynamics.longest)
+        ending, lasting = dynamics.duration_weights()
         hazards, lasts = jnp.exp(ending - logspace.finite(lasting)), lasting[0]
-    first, moves = (jnp.cumsum(jnp.exp(x + lasts), -1) for x in (initial, transitions))
+    first, moves = (jnp.cumsum(jnp.exp(x + jnp.broadcast_to(lasts, x.shape)), -1) for x in (initial, transitions))
 
     def draw(cumulative: Array, uniform: Array) -> Array:
         total = jnp.where(cumulative[-1] > 1 - ROUNDING, cumulative[-1], 1)

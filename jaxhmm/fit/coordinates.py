@@ -8,8 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxhmm import engine, frames, parameters
-from jaxhmm.compiling import compiled
+from jaxhmm import frames, parameters
+from jaxhmm.backends.transforms import cotangent
+from jaxhmm.compiling import Effort, compiled
+from jaxhmm.engine.dynamics import Dynamics
+from jaxhmm.engine.lattice import Expected, Lattice
 from jaxhmm.fit.dataset import Dataset
 from jaxhmm.fit.frozen import Frozen, free_mask
 from jaxhmm.fit.prior import Prior
@@ -44,28 +47,33 @@ class Chart(eqx.Module):
 
     def model(self, offsets: Any) -> tuple[Model, Array]:
         """The model at `offsets`, with its frames set, and which of its states are at their floor."""
-        moved = parameters.map_parameters(
+        moved = parameters.map_with_units(
             lambda rule, unit, value, offset, free: rule.move(value, offset * unit, free),
             self.origin,
             eqx.combine(offsets, self.origin),
             self.free,
         )
         emissions, collapsed = moved.emissions.floored(self.spread)
-        return parameters.restore(self.origin, moved.replace(emissions=emissions), self.free), collapsed
+        return parameters.restore(self.origin, moved.edit(emissions=emissions), self.free), collapsed
 
-    def log_probs(self, offsets: Any, batch: Batch, nudge: Any = 0) -> Array:
-        """The derivative by `nudge`, which is added to the scores, counts each state's observations."""
+    def lattice(self, offsets: Any, batch: Batch) -> Lattice:
         model, batch = self.model(offsets)[0], parameters.cast(batch, self.origin.dtype)
-        dynamics, scores = tasks.hand_over(model, batch)
-        return engine.log_prob(dynamics, scores + nudge, batch.lengths)
+        return tasks.lattice(model, batch, tasks.dynamics_for(model, batch))
+
+    def at(self, offsets: Any) -> tuple[Model, Array]:
+        """`model`, compiled."""
+        return eqx.combine(_model_at(self, offsets, effort=Effort.QUICK), (self.origin, None))
 
     def log_prior(self, offsets: Any) -> Array:
         return (
             jnp.zeros((), self.origin.dtype) if self.prior is None else self.prior.log_density(self.model(offsets)[0])
         )
 
-    def evaluate(self, offsets: Any, dataset: Dataset) -> Point:
-        log_probs, (gradient, weight) = dataset.total(differentiate, (self, offsets))
+    def evaluate(self, offsets: Any, dataset: Dataset, runs: float = 0) -> Point:
+        """`runs` is how many more evaluations are foreseen."""
+        log_probs, (gradient, weight) = jax.device_get(
+            dataset.expect(self.at(offsets)[0], differentiate, (self, offsets), runs)
+        )
         log_prior, slope = self.prior_terms(offsets)
         return Point(offsets, log_probs, log_probs.sum() + log_prior, jax.tree.map(np.add, gradient, slope), weight)
 
@@ -85,12 +93,18 @@ def unflatten(vector: Any, like: Any) -> Any:
     return jax.tree.unflatten(structure, parts)
 
 
-def differentiate(point: tuple[Chart, Any], batch: Batch) -> tuple[Array, Any]:
-    chart, offsets = point
-    nudge = jnp.zeros((1, 1, chart.origin.num_states), chart.origin.dtype)
-    log_probs, pull = jax.vjp(lambda offsets, nudge: chart.log_probs(offsets, batch, nudge), offsets, nudge)
-    gradient, weight = pull(jnp.ones_like(log_probs))
-    return log_probs, (gradient, weight[0, 0])
+@compiled
+def differentiate(point: tuple[Chart, Any], batch: Batch, _: Dynamics, found: Expected) -> tuple[Any, Array]:
+    """The gradient by the offsets, which is the expected counts pulled back, and each state's weight."""
+    (chart, offsets), lengths = point, batch.lengths
+    made, pull = jax.vjp(lambda offsets: chart.lattice(offsets, batch)[:2], offsets)
+    weights, scores = cotangent(Lattice(*made, lengths), found)
+    return pull((weights, scores))[0], scores.emissions.reshape(-1, chart.origin.num_states).sum(0)
+
+
+@compiled
+def _model_at(chart: Chart, offsets: Any) -> Any:
+    return eqx.filter(chart.model(offsets), eqx.is_array)
 
 
 @compiled

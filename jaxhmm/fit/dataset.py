@@ -3,16 +3,22 @@
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
-from jaxhmm import checks, parameters
-from jaxhmm.frames import Frame
-from jaxhmm.models import Model, pieces, sharding
+from jaxhmm import backends, checks, parameters, precision
+from jaxhmm.backends import Name, Request
+from jaxhmm.backends.scan import Backend
+from jaxhmm.backends.transforms import Transformable
+from jaxhmm.compiling import Effort, compiled
+from jaxhmm.fit.summary import Summary
+from jaxhmm.models import Model, pieces, running, sharding
 from jaxhmm.models.data import Batch
 from jaxhmm.models.pieces import Piece
+
+Summarise = Callable[..., Any]  # compiled; from what is shared, a batch, its Dynamics and its Expected, to sums
 
 
 class Batches:
@@ -21,6 +27,12 @@ class Batches:
     Args:
         source: Something that can be iterated again and again, or a function that returns an iterator. It must give
             the same data each time. An item is a `y`, or a mapping of `y` and any of `lengths`, `inputs` and `allowed`.
+
+    Example:
+        >>> model = jh.HMM([0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]], jh.emissions.Poisson([1.0, 9.0]))
+        >>> batches = jh.Batches(lambda: (np.array([0, 1, 8, 9]) + i for i in range(3)))
+        >>> jh.fit_em(model, batches).converged
+        True
     """
 
     def __init__(self, source: Iterable[Any] | Callable[[], Iterable[Any]]):
@@ -33,109 +45,124 @@ class Batches:
             yield item if isinstance(item, Mapping) else {"y": item}
 
 
-class Summary(NamedTuple):
-    """Of each coordinate of some values."""
-
-    count: Any
-    mean: Any
-    squares: Any
-    low: Any
-    high: Any
-
-    @classmethod
-    def of(cls, values: Any, present: Any) -> "Summary":
-        """`values` are (B, T, ...)."""
-        arrays, axes = checks.namespace(values), (0, 1)
-        wide = np.float64 if arrays is np else values.dtype
-        where = {} if present.all() else {"where": present}
-        count = arrays.broadcast_to(present, values.shape).sum(axes) if where else np.int64(math.prod(values.shape[:2]))
-        mean = values.sum(axes, wide, **where) / arrays.maximum(count, 1)
-        with np.errstate(invalid="ignore", over="ignore"):
-            squares = arrays.square(values - mean[None, None]).sum(axes, **where)
-        low, high = values.min(axes, initial=np.inf, **where), values.max(axes, initial=-np.inf, **where)
-        return cls(*(np.asarray(x, float) for x in sharding.to_host((count, mean, squares, low, high))))
-
-    def merge(self, other: "Summary") -> "Summary":
-        count = self.count + other.count
-        step, share = other.mean - self.mean, other.count / np.maximum(count, 1)
-        squares = self.squares + other.squares + step**2 * self.count * share
-        low, high = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
-        return Summary(count, self.mean + step * share, squares, low, high)
-
-    def frame(self, dtype: Any) -> Frame:
-        radius = np.maximum(self.high - self.mean, self.mean - self.low)
-        radius = np.where(self.high > self.low, radius, np.where(self.mean == 0, 1, abs(self.mean)))
-        return Frame(np.asarray(self.mean, dtype), np.asarray(radius, dtype))
-
-
 class Dataset:
-    """Checked observations, with the summaries that fitters need.
+    """Checked observations, with the summaries that fitters need. Use it inside its `scope`.
 
     Attributes:
         count: How many observations are not missing.
-        spread: Their variance, which sets the floor of a state's.
+        lengths: Of all the sequences, in no order.
+        dtype: The type to compute in.
+        spread: The observations' variance, which sets the floor of a state's.
         frames: The ranges of the observations and of the inputs.
+        effort: How hard the last pass's programs were optimised.
     """
 
-    def __init__(self, model: Model, y: Any, lengths: Any, inputs: Any, allowed: Any, copies: int = 1):
-        self._model, self._shape = model, model.shape._replace(width=model.shape.width * copies)
-        self._source = y if isinstance(y, Batches) else None
-        if self._source is None:
-            self._given = self._read(y, lengths, inputs, allowed)
-            self._pieces = pieces.split(self._given, self._shape)
-        elif any(x is not None for x in (lengths, inputs, allowed)):
+    def __init__(
+        self, model: Model, y: Any, lengths: Any = None, inputs: Any = None, allowed: Any = None, backend: Name = "auto"
+    ):
+        self._model, self._arguments, self._backend = model, (y, lengths, inputs, allowed), backend
+        self.streamed, self.effort = isinstance(y, Batches), Effort.FULL
+        if self.streamed and any(x is not None for x in self._arguments[1:]):
             raise ValueError("with Batches, each item brings its own lengths, inputs and allowed")
-        found = [self._summarise(piece.batch) for group in self.groups() for piece in group]
+        self._given = None if self.streamed else self._read(*self._arguments)
+        self._pieces: dict[Backend, list[Piece]] = {}
+        self._sequences: int | None = None
+
+        found = []
+        for given in self.groups():
+            with precision.scope(precision.is_wide(_first(given))):
+                found += [self._summarise(piece) for piece in self.plan(model, given)[2]]
         self.count = sum(count for count, *_ in found)
         if not self.count:
             raise ValueError("y holds no observations to fit: it is empty, or all missing")
-        _, types, of_y, of_inputs = zip(*found, strict=True)
-        self.dtype = checks.float_type(*types, *parameters.floats(model))
+        _, own_lengths, types, of_y, of_inputs = zip(*found, strict=True)
+        self.lengths, self.dtype = np.concatenate(own_lengths), np.result_type(*types)
+        self._model = parameters.cast(model, self.dtype)
         of_y = functools.reduce(Summary.merge, of_y)
-        self.spread = np.asarray(of_y.squares / np.maximum(of_y.count, 1), self.dtype)
+        self.spread = of_y.spread(self.dtype)
         self.frames = (
             of_y.frame(self.dtype),
             of_inputs[0] and functools.reduce(Summary.merge, of_inputs).frame(self.dtype),
         )
-        self._sequences: int | None = None
 
-    @property
-    def streamed(self) -> bool:
-        return self._source is not None
+    def scope(self) -> Any:
+        return precision.scope(self.dtype == np.float64)
 
-    def groups(self) -> Iterator[list[Piece]]:
-        """The pieces, as many at a time as are in memory together."""
-        if self._source is None:
-            yield self._pieces
+    @functools.cached_property
+    def in_float64(self) -> "Dataset":
+        if self.dtype == np.float64:
+            return self
+        with precision.scope(True):
+            return Dataset(parameters.cast(self._model, np.float64), *self._arguments, self._backend)
+
+    def groups(self) -> Iterator[Batch | list[Batch]]:
+        """The data, as much at a time as is in memory together."""
+        if self._given is not None:
+            yield self._given
         else:
-            yield from (pieces.split(self._read(**item), self._shape) for item in self._source)
+            yield from (self._read(**item) for item in self._arguments[0])
 
-    def shuffled(self, size: int, rng: np.random.Generator) -> Iterator[list[Piece]]:
+    def shuffled(self, size: int, rng: np.random.Generator) -> Iterator[Batch | list[Batch]]:
         """Like `groups`, for random minibatches of `size` sequences."""
-        given: Any
-        if isinstance(self._given, list):
-            given, count = self._given, len(self._given)
-        else:
-            (whole,) = pieces.split(sharding.to_host(self._given), self._shape, whole=True)
-            given, count = whole.batch, len(whole.rows)
-        for rows in np.array_split(rng.permutation(count), -(-count // size)):
-            chosen = (
-                [given[i] for i in rows] if isinstance(given, list) else jax.tree.map(lambda x, i=rows: x[i], given)
-            )
-            yield pieces.split(chosen, self._shape)
+        given: Any = self._given
+        if not isinstance(given, list):
+            given = self.whole(sharding.to_host(given))[0].batch
+        for rows in np.array_split(rng.permutation(len(self.lengths)), -(-len(self.lengths) // size)):
+            yield [given[i] for i in rows] if isinstance(given, list) else given.map(lambda x, rows=rows: x[rows])
 
-    def total(self, function: Callable[..., tuple[Any, Any]], shared: Any) -> tuple[np.ndarray, Any]:
-        """Run `function(shared, batch)` on all the data. It gives values for each sequence, and a pytree to sum."""
+    def whole(self, given: Batch | list[Batch]) -> list[Piece]:
+        """A group in as few pieces as may be."""
+        rank = len(self._model.emissions.event_shape)
+        return pieces.split(given, rank, self._model.job(*pieces.extent(given, rank)), None)
+
+    def request(self, given: Batch | list[Batch]) -> Request:
+        return backends.request(self._backend, *_first(given), *jax.tree.leaves(self._model))
+
+    def plan(self, model: Model, given: Batch | list[Batch], runs: float = 0) -> tuple[Request, Backend, list[Piece]]:
+        """The back end for one of about `runs` more passes over a group, and the group's pieces."""
+        rank, asked = len(model.emissions.event_shape), self.request(given)
+        job = model.job(*pieces.extent(given, rank))
+        backend = backends.choose(asked, job, Backend.counts, runs)
+        if given is not self._given:
+            return asked, backend, pieces.split(given, rank, job, backend)
+        if backend not in self._pieces:
+            self._pieces = {backend: pieces.split(given, rank, job, backend)}
+        return asked, backend, self._pieces[backend]
+
+    def expect(self, model: Model, summarise: Summarise, shared: Any, runs: float = 0) -> tuple[np.ndarray, Any]:
+        """One forward-backward pass over all the data: each sequence's log-likelihood, and the sum of the summaries."""
         values, sums = [], None
-        for group in self.groups():
-            own, own_sums = add_up(function, shared, group)
+        for given in self.groups():
+            own, own_sums = self.expect_on(given, model, summarise, shared, runs)
             values.append(own)
-            sums = own_sums if sums is None else sums if own_sums is None else jax.tree.map(np.add, sums, own_sums)
-        found = np.concatenate([x for x in values if len(x)] or [np.zeros(0)])
+            sums = own_sums if sums is None else sums if own_sums is None else _add(sums, own_sums)
+        found = np.concatenate(values or [np.zeros(0)])
         self._sequences = self._sequences or len(found)
         if len(found) != self._sequences or not len(found):
             raise ValueError("the batches differ from one pass to the next; their source must give the same each time")
         return found, parameters.cast(sums, self.dtype)
+
+    def expect_on(
+        self, given: Batch | list[Batch], model: Model, summarise: Summarise, shared: Any, runs: float = 0
+    ) -> tuple[np.ndarray, Any]:
+        """The same for one group."""
+        asked, backend, parts = self.plan(model, given, runs)
+        if not parts:
+            return np.zeros(0), None
+        self.effort = effort = backend.effort(model.job(*parts[-1].batch.y.shape[:2]))
+
+        def one(batch: Batch) -> tuple[Any, Any]:
+            if divided := sharding.of(batch.y):
+                return _over_shards(_on_shard, divided, (asked, model, summarise, shared), batch)
+            _, dynamics, found = running.counts(backend, model, batch, effort)
+            return found.log_prob, summarise(shared, batch, dynamics, found, effort=effort)
+
+        results = list(running.each(one, parts, model, asked))
+        values = np.zeros(sum(len(piece.rows) for piece in parts))
+        for piece, (found, _) in zip(parts, results, strict=True):
+            values[piece.rows] = sharding.to_host(found)[: len(piece.rows)]
+        alone = len(parts) == 1 and not sharding.of(parts[0].batch.y)
+        return values, results[0][1] if alone else _add(*(sums for _, sums in results))
 
     def _read(self, y: Any, lengths: Any = None, inputs: Any = None, allowed: Any = None) -> Any:
         given = self._model.read(y, lengths, inputs, allowed)
@@ -143,31 +170,48 @@ class Dataset:
             raise TypeError("this fitter decides when to stop, so it cannot be traced; fit_online can")
         return given
 
-    def _summarise(self, batch: Batch) -> tuple[int, Any, Summary, Summary | None]:
+    def _summarise(self, piece: Piece) -> tuple[int, np.ndarray, Any, Summary, Summary | None]:
+        batch = piece.batch
+        rows, length = batch.y.shape[:2]
+        lengths = np.full(rows, length) if batch.lengths is None else sharding.to_host(batch.lengths)
+        if checks.on_host(batch):
+            batch = batch.map_positions(lambda x: np.asarray(x)[:, : max(lengths.max(), 1)])
         within = ~checks.in_padding(batch.lengths, batch.y.shape[1])
         present = ~self._model.emissions.is_missing(batch.y) & within[(..., *(None,) * (batch.y.ndim - 2))]
         count = int(present.any(tuple(range(2, present.ndim))).sum())
         of_inputs = None if batch.inputs is None else Summary.of(batch.inputs, within[..., None])
-        return count, np.zeros((), batch.y.dtype), Summary.of(batch.y, present), of_inputs
+        return count, lengths[: len(piece.rows)], batch.y.dtype, Summary.of(batch.y, present), of_inputs
 
 
-def add_up(function: Callable[..., tuple[Any, Any]], shared: Any, group: list[Piece]) -> tuple[np.ndarray, Any]:
-    """Like `Dataset.total`, for some pieces, in float64."""
-    if not group:
-        return np.zeros(0), None
-    results = sharding.to_host(list(pieces.run(function, shared, group)))
-    values = np.zeros((sum(len(piece.rows) for piece in group), *results[0][0].shape[1:]))
-    for piece, (found, _) in zip(group, results, strict=True):
-        values[piece.rows] = found[: len(piece.rows)]
-    return values, jax.tree.map(lambda *x: np.sum(x, 0, np.float64), *(sums for _, sums in results))
+def _first(given: Batch | list[Batch]) -> list[Any]:
+    return [x.y for x in (given[:1] if isinstance(given, list) else [given])]
+
+
+def _add(*trees: Any) -> Any:
+    """In float64, on the host."""
+    return jax.tree.map(lambda *x: np.sum(x, 0, np.float64), *sharding.to_host(trees))
+
+
+def _on_shard(arguments: Any, batch: Batch) -> tuple[Any, Any]:
+    asked, model, summarise, shared = arguments
+    lattice, dynamics = running.prepare(model, batch)
+    found, _ = Transformable(asked=asked).run(Backend.counts, lattice)
+    return found.log_prob, summarise(shared, batch, dynamics, found)
+
+
+_over_shards = compiled(sharding.over_shards)
+
+
+class Impossible(ValueError):
+    """A model gives some sequence no finite log-likelihood."""
 
 
 def require_possible(log_probs: np.ndarray) -> None:
     """Raise an error that names the sequences whose log-likelihood is not finite."""
     if np.isnan(log_probs).any():
-        raise ValueError(f"the model gives NaN for sequence {np.isnan(log_probs).argmax()}; are its parameters valid?")
+        raise Impossible(f"the model gives NaN for sequence {np.isnan(log_probs).argmax()}; are its parameters valid?")
     if (impossible := np.flatnonzero(log_probs == -math.inf)).size:
         more = f", and so are {len(impossible) - 1} more" if len(impossible) > 1 else ""
-        raise ValueError(
+        raise Impossible(
             f"sequence {impossible[0]} is impossible under the model{more}: every path through it has probability 0"
         )

@@ -1,6 +1,6 @@
 """Expectation-maximisation over a whole data set."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import equinox as eqx
@@ -10,124 +10,139 @@ import numpy as np
 from jax import Array
 
 from jaxhmm import frames, parameters, progress
-from jaxhmm.compiling import compiled
-from jaxhmm.fit import steps, stopping
-from jaxhmm.fit.dataset import Dataset, require_possible
+from jaxhmm.backends import Name
+from jaxhmm.checks import Numbers
+from jaxhmm.compiling import Effort, compiled
+from jaxhmm.fit import restarts, steps, stopping
+from jaxhmm.fit.dataset import Batches, Dataset, require_possible
 from jaxhmm.fit.frozen import Frozen, free_mask, num_parameters
 from jaxhmm.fit.prior import Prior
-from jaxhmm.fit.result import Fit, describe
+from jaxhmm.fit.result import Fit, Fitted, describe
 from jaxhmm.models import Model
-from jaxhmm.models.data import Batch
+
+CHECKED_EVERY = 32  # iterations between looks at whether float32 still resolves the parameters
 
 
 def fit_em(
-    model: Model | Sequence[Model],
-    y: Any,
-    lengths: Any = None,
+    model: Fitted | Sequence[Fitted],
+    y: Numbers | Batches,
+    lengths: Numbers | None = None,
     *,
-    inputs: Any = None,
-    allowed: Any = None,
+    inputs: Numbers | None = None,
+    allowed: Numbers | None = None,
     max_iterations: int = 500,
     tolerance: float | None = 1e-4,
     frozen: Frozen = (),
     prior: Prior | None = None,
     progress_bar: bool | None = None,
-) -> Fit:
+    backend: Name = "auto",
+) -> Fit[Fitted]:
     """Fit one model to all the sequences by EM.
 
     Args:
-        model: Where to start. A list of models of one shape is run as one batch, and the best fit is returned:
-            the most likely of those in which no state collapsed, if there are any.
-        y, lengths, inputs, allowed: As for `model.log_prob`. `y` may also be `Batches`.
+        model: Where to start. Of a list of models of one shape, the best fit is returned: the most likely of those
+            in which no state collapsed, if there are any.
+        y, lengths, inputs, allowed, backend: As for `model.log_prob`. `y` may also be `Batches`.
         max_iterations: The most iterations to run.
         tolerance: Stop when about this many nats are left to gain in total. None runs every iteration.
         frozen: Dotted names of parameters to keep, such as "emissions.mean", or a mapping from such
             names to boolean masks of the entries or rows to keep.
         prior: A `Prior`, whose log-density is then part of `Fit.log_probs`.
         progress_bar: Whether to show one. By default, long fits do in a terminal or a notebook.
+
+    Returns:
+        The fitted `.model`, and how the fit went.
+
+    Example:
+        >>> start = jh.HMM([0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]], jh.emissions.Poisson([1.0, 9.0]))
+        >>> [round(x) for x in jh.fit_em(start, [2, 1, 3, 20, 22, 18]).model.emissions.rate.tolist()]
+        [2, 20]
     """
     stopping.check(max_iterations, tolerance)
-    starts = _check_starts(model)
-    dataset = Dataset(starts[0], y, lengths, inputs, allowed, copies=len(starts))
-    starts, free = parameters.cast(starts, dataset.dtype), free_mask(starts[0], frozen)
-    prior = prior and prior.checked(starts[0])
-    anchored, masks = zip(*(frames.anchor(start, free, *dataset.frames) for start in starts), strict=True)
-    models = jax.tree.map(lambda *x: np.stack(x) if eqx.is_array(x[0]) else x[0], *anchored)
-    rest = eqx.filter(models, eqx.is_array, inverse=True)
+    starts = restarts.check_starts(model)
 
-    watches = [stopping.Watch(dataset.count, dataset.dtype, tolerance) for _ in starts]
-    collapsed = np.zeros((len(starts), starts[0].num_states), bool)
-    finished: dict[int, Any] = {}  # for each start: the models, its collapsed states and its weights; None if it failed
-    for iteration in progress.track(range(1, max_iterations + 1), max_iterations, "EM", progress_bar):
-        log_probs, totals = dataset.total(_expect, models)
-        if not np.isfinite(log_probs).all(0).any() and not any(finished.values()):
-            require_possible(log_probs[:, 0])
-        new, floored, step, log_prior = jax.device_get(_maximise(models, totals, masks[0], dataset.spread, prior))
-        new = eqx.combine(new, rest)
-        for i, (watch, total) in enumerate(zip(watches, log_probs.sum(0) + log_prior, strict=True)):
-            if i in finished:
-                continue
-            if not np.isfinite(total):
-                finished[i] = None
-            elif watch.em_is_done(total, float(step[i])):
-                finished[i] = models, collapsed[i], totals.weight[i]
-            elif iteration == max_iterations:
-                finished[i] = new, floored[i], totals.weight[i]
-        if len(finished) == len(starts):
-            break
-        models, collapsed = new, floored
+    def climb(start: Model, dataset: Dataset) -> Fit[Any]:
+        run = Climb(
+            *frames.anchor(start, free_mask(start, frozen), *dataset.frames),
+            dataset,
+            prior and prior.checked(start),
+            tolerance,
+        )
+        for iteration in progress.track(range(1, max_iterations + 1), max_iterations, "EM", progress_bar):
+            if run.iterate(max_iterations - iteration):
+                break
+            due = iteration % CHECKED_EVERY == 0 or run.collapsed.any()
+            if due and restarts.is_strained(frames.release(run.model), run.collapsed, dataset):
+                break
+        watch, unvisited = run.watch, np.asarray(run.totals.weight) < stopping.NO_WEIGHT
+        message, count = describe(watch.reason(), unvisited, run.collapsed), num_parameters(start, frozen)
+        fitted, log_probs = frames.release(run.model), np.array(watch.log_probs)
+        return Fit(fitted, log_probs, watch.converged, message, unvisited, run.collapsed, count, watch.decreased)
 
-    reached = np.array([watch.log_probs[-1] if finished[i] else -np.inf for i, watch in enumerate(watches)])
-    sound = {i: result for i, result in finished.items() if result}
-    best = max(sound, key=lambda i: (not sound[i][1].any(), reached[i]))
-    (models, collapsed, weight), watch = sound[best], watches[best]
-    fitted = frames.release(jax.tree.map(lambda x: jax.device_put(x[best]) if eqx.is_array(x) else x, models))
-    unvisited = weight < stopping.NO_WEIGHT
-    message, count = describe(watch.reason(), unvisited, collapsed), num_parameters(starts[best], frozen)
-    log_probs = np.array(watch.log_probs)
-    return Fit(
-        fitted, log_probs, watch.converged, message, unvisited, collapsed, count, watch.decreased, restarts=reached
-    )
+    return restarts.best_fit(climb, starts, Dataset(starts[0], y, lengths, inputs, allowed, backend), frozen, prior)
 
 
-def _check_starts(model: Any) -> list[Model]:
-    starts = list(model) if isinstance(model, list | tuple) else [model]
-    if not starts or not all(isinstance(start, Model) for start in starts):
-        raise TypeError("model must be an HMM or an HSMM, or a list of them")
-    layouts = {(jax.tree.structure(start), *map(np.shape, jax.tree.leaves(start))) for start in starts}
-    if len(layouts) > 1:
-        raise ValueError("the models in a list must have the same families and shapes")
-    return starts
+class Climb:
+    """EM from one start, whose frames are set.
 
+    Attributes:
+        model: Where it has got to.
+        collapsed: (K,) which of that model's states are at their floor.
+        totals: Those of the last E-step.
+    """
 
-def _over_starts(function: Callable[..., Any], *stacked: Any) -> Any:
-    if len(parameters.floats(stacked)[0]) > 1:
-        return eqx.filter_vmap(function)(*stacked)
-    alone = jax.tree.map(lambda x: x[0] if eqx.is_array(x) else x, stacked)
-    return jax.tree.map(lambda x: x[None], function(*alone))
+    totals: steps.Totals
 
+    def __init__(self, model: Model, free: Any, dataset: Dataset, prior: Prior | None, tolerance: float | None):
+        self.model, self.free, self.dataset, self.prior = model, free, dataset, prior
+        self.watch = stopping.Watch(dataset.count, dataset.dtype, tolerance)
+        self.collapsed = np.zeros(model.num_states, bool)
 
-def _expect(models: Model, batch: Batch) -> tuple[Array, steps.Totals]:
-    log_probs, totals = _over_starts(lambda model: steps.e_step(model, batch), models)
-    return log_probs.T, totals
+    def iterate(self, most_left: int) -> bool:
+        """An E-step and an M-step. If they show that the fit is done, the model stays, and True is returned."""
+        runs = min(self.watch.foreseen(), most_left)
+        log_probs, self.totals = self.dataset.expect(self.model, steps.totals, self.model, runs)
+        require_possible(log_probs)
+        new, collapsed, step, log_prior = self.maximise(self.totals)
+        if collapsed.any() and not self.collapsed.any() and not self.watch.log_probs:
+            # A start below the floors is likelier than any model that the M-step may give.
+            self.model, self.collapsed = (
+                eqx.combine(_floored(self.model, self.free, self.dataset.spread), new),
+                collapsed,
+            )
+            return self.iterate(most_left)
+        if self.watch.em_is_done(log_probs.sum() + log_prior, step, at_floor=bool(self.collapsed.any())):
+            return True
+        self.model, self.collapsed = new, collapsed
+        return False
+
+    def maximise(self, totals: steps.Totals) -> tuple[Model, np.ndarray, float, float]:
+        """The M-step's model, its collapsed states, the size of its largest move, and the present log-prior."""
+        leaves, structure = jax.tree.flatten(self.model)
+        small = not self.model.longest and sum(np.size(x) for x in leaves) <= 256
+        effort = Effort.LEAST if small else self.dataset.effort
+        arrays, report = _maximise(self.model, totals, self.free, self.dataset.spread, self.prior, effort=effort)
+        new = structure.unflatten([old if x is None else x for old, x in zip(leaves, arrays, strict=True)])
+        report = np.asarray(report)
+        return new, report[2:] > 0, float(report[0]), float(report[1])
 
 
 @compiled
-def _maximise(models: Model, totals: steps.Totals, free: Any, spread: Array, prior: Prior | None) -> Any:
-    """The M-step's arrays, its collapsed states, the size of its largest move, and the old models' log-priors."""
+def _maximise(model: Model, totals: steps.Totals, free: Any, spread: Array, prior: Prior | None) -> Any:
+    """The new model's arrays; and in one vector, since each costs a transfer, the rest of what `maximise` gives."""
 
     def size(rule: Any, unit: Array, old: Array, new: Array) -> Array:
         unresolved = abs(new - old) <= 4 * jnp.finfo(old.dtype).eps * abs(old)
-        return jnp.where(unresolved, 0, abs(rule.change(old, new)) / unit).max(initial=0)
+        return jnp.where(unresolved, 0, abs(rule.change(old, new)) / unit).ravel()
 
-    def maximise(model: Model, totals: steps.Totals) -> Any:
-        new, collapsed = steps.m_step(model, totals if prior is None else prior.add_to(model, totals), free, spread)
-        log_prior = jnp.zeros(()) if prior is None else prior.log_density(model)
-        return (
-            eqx.filter(new, eqx.is_array),
-            collapsed,
-            jnp.array(parameters.collect(size, model, new)).max(),
-            log_prior,
-        )
+    new, collapsed = steps.m_step(model, totals if prior is None else prior.add_to(model, totals), free, spread)
+    step = jnp.concatenate(parameters.floats(parameters.map_with_units(size, model, new))).max()
+    log_prior = jnp.zeros_like(step) if prior is None else prior.log_density(model)
+    report = jnp.concatenate([step[None], log_prior[None], collapsed.astype(step.dtype)])
+    return [x if eqx.is_array(x) else None for x in jax.tree.leaves(new)], report
 
-    return _over_starts(maximise, models, totals)
+
+@compiled
+def _floored(model: Model, free: Any, spread: Array) -> Model:
+    floored = parameters.restore(model, model.edit(emissions=model.emissions.floored(spread)[0]), free)
+    return eqx.filter(floored, eqx.is_array)

@@ -47,7 +47,7 @@ def free_mask(model: Model, frozen: Frozen, also: Iterable[str] = ()) -> Any:
             held |= mask.reshape(mask.shape + (1,) * (value.ndim - mask.ndim))
         return ~held if held.any() and not held.all() else not held.any()
 
-    rules = jax.tree.leaves(parameters.map_parameters(lambda rule, _, __: rule, model))
+    rules = jax.tree.leaves(parameters.map_parameters(lambda rule, _: rule, model))
     each = zip(names, leaves, rules, strict=True)
     return jax.tree.unflatten(
         structure, [free(name, x, rule) if eqx.is_inexact_array(x) else False for name, (_, x), rule in each]
@@ -57,14 +57,27 @@ def free_mask(model: Model, frozen: Frozen, also: Iterable[str] = ()) -> Any:
 def independent(model: Model, free: Any) -> list[np.ndarray]:
     """For each float array of a concrete model, a mask of the entries that are its degrees of freedom."""
     masks = parameters.map_parameters(
-        lambda rule, _, x, free: rule.independent(np.asarray(x), np.broadcast_to(free, x.shape)), model, free
+        lambda rule, x, free: rule.independent(np.asarray(x), np.broadcast_to(free, x.shape)), model, free
     )
     pairs = zip(jax.tree.leaves(masks), jax.tree.leaves(model), strict=True)
     return [mask for mask, x in pairs if eqx.is_inexact_array(x)]
 
 
 def num_parameters(model: Model, frozen: Frozen = (), also: Iterable[str] = ()) -> int:
-    """The degrees of freedom: what is frozen, structurally zero or fixed by a sum does not count."""
+    """The degrees of freedom: what is frozen, structurally zero or fixed by a sum does not count.
+
+    Args:
+        model: An HMM or an HSMM.
+        frozen: As for `fit_em`.
+        also: More names of parameters to leave out.
+
+    Returns:
+        Their number.
+
+    Example:
+        >>> jh.num_parameters(jh.HMM([1, 0], [[0.9, 0.1], [0.2, 0.8]], jh.emissions.Poisson([1.0, 9.0])))
+        4
+    """
     return int(sum(mask.sum() for mask in independent(model, free_mask(model, frozen, also))))
 
 

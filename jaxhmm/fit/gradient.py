@@ -1,36 +1,38 @@
-"""Maximum likelihood with any optax optimiser."""
+"""Maximum likelihood by gradient ascent."""
 
-import functools
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
-import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxhmm import checks, frames
-from jaxhmm.compiling import compiled
-from jaxhmm.fit import lbfgs, stopping
-from jaxhmm.fit.coordinates import Chart, differentiate
-from jaxhmm.fit.dataset import Dataset, add_up
+from jaxhmm.backends import Name
+from jaxhmm.checks import Numbers
+from jaxhmm.fit import lbfgs, restarts, seeds, stopping
+from jaxhmm.fit.coordinates import Chart, Point
+from jaxhmm.fit.dataset import Batches, Dataset
 from jaxhmm.fit.frozen import Frozen, num_parameters
 from jaxhmm.fit.prior import Prior
 from jaxhmm.fit.record import Record
-from jaxhmm.fit.result import Fit, describe
-from jaxhmm.models import Model, sharding
-from jaxhmm.models.data import Batch
-from jaxhmm.models.pieces import Piece
+from jaxhmm.fit.result import Fit, Fitted, describe
+from jaxhmm.models import Model
+
+if TYPE_CHECKING:
+    import optax
+
+PROBE = 30  # iterations of L-BFGS that measure what another optimiser has left
 
 
 def fit_gradient(
-    model: Model,
-    y: Any,
-    lengths: Any = None,
+    model: Fitted | Sequence[Fitted],
+    y: Numbers | Batches,
+    lengths: Numbers | None = None,
     *,
-    inputs: Any = None,
-    allowed: Any = None,
-    optimizer: Any = None,
+    inputs: Numbers | None = None,
+    allowed: Numbers | None = None,
+    optimizer: "optax.GradientTransformation | None" = None,
     batch_size: int | None = None,
     key: Array | None = None,
     max_iterations: int = 1000,
@@ -38,7 +40,8 @@ def fit_gradient(
     frozen: Frozen = (),
     prior: Prior | None = None,
     progress_bar: bool | None = None,
-) -> Fit:
+    backend: Name = "auto",
+) -> Fit[Fitted]:
     """Fit one model to all the sequences by gradient ascent, and return the best that was seen.
 
     The optimiser sees the negative log-likelihood per observation, as a function of unconstrained
@@ -50,117 +53,53 @@ def fit_gradient(
         batch_size: Step after each random minibatch of about this many sequences. If `y` is `Batches`, those are
             the minibatches. An iteration then scores all the data, and steps through them once.
         key: Shuffles the minibatches. Without one, the order is the same in each call.
-        The others: As for `fit_em`.
+        model, y, lengths, inputs, allowed, backend: As for `fit_em`.
+        max_iterations, tolerance, frozen, prior, progress_bar: Likewise.
+
+    Returns:
+        The fitted `.model`, and how the fit went.
+
+    Example:
+        >>> start = jh.HMM([0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]], jh.emissions.Poisson([1.0, 9.0]))
+        >>> [round(x) for x in jh.fit_gradient(start, [2, 1, 3, 20, 22, 18]).model.emissions.rate.tolist()]
+        [2, 20]
     """
     stopping.check(max_iterations, tolerance)
-    dataset = Dataset(model, y, lengths, inputs, allowed)
+    starts = restarts.check_starts(model)
+    data = Dataset(starts[0], y, lengths, inputs, allowed, backend)
     if batch_size is not None:
         checks.count("batch_size", batch_size, least=1)
-        if dataset.streamed:
+        if data.streamed:
             raise ValueError("batch_size does not go with Batches, whose items are the minibatches")
-    stochastic = dataset.streamed or batch_size is not None
+    elif key is not None:
+        raise ValueError("key shuffles minibatches, so it needs batch_size")
     if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(f"optimizer must be an optax optimiser, such as optax.adam(0.05), got {optimizer!r}")
-    chart = Chart.around(model, dataset, frozen, prior)
-    record = Record(dataset, max_iterations, tolerance, progress_bar)
-    if optimizer is None and not stochastic:
-        lbfgs.ascend(chart, dataset, record)
-    else:
-        rng = np.random.default_rng(0 if key is None else np.asarray(jax.random.bits(key, (4,), jnp.uint32)))
-        ascent = _Ascent(optimizer or _adam(), chart, dataset)
-        while not record.is_done(point := chart.evaluate(ascent.offsets, dataset)):
-            if not stochastic:
-                ascent.step(point.total, point.gradient, next(dataset.groups()), 1.0)
-                continue
-            for group in filter(None, dataset.groups() if batch_size is None else dataset.shuffled(batch_size, rng)):
-                ascent.step_on(group, len(point.log_probs))
+    by_lbfgs = optimizer is None and not data.streamed and batch_size is None
 
-    watch, unvisited = record.watch, record.best.weight < stopping.NO_WEIGHT
-    arrays, collapsed = jax.device_get(_model_at(chart, record.best.offsets))
-    fitted = frames.release(eqx.combine(jax.device_put(arrays), chart.origin))
-    message = describe(record.failure or watch.reason(), unvisited, collapsed)
-    count = num_parameters(model, frozen)
-    return Fit(fitted, np.array(watch.log_probs), watch.converged, message, unvisited, collapsed, count)
+    def climb(start: Model, dataset: Dataset) -> Fit[Any]:
+        chart = Chart.around(start, dataset, frozen, prior)
 
+        def left_at(point: Point) -> float:
+            wide, reached = dataset.in_float64, frames.release(chart.at(point.offsets)[0])
+            probe = Record(wide, PROBE, tolerance, False)
+            with wide.scope():
+                lbfgs.ascend(Chart.around(reached, wide, frozen, prior), wide, probe)
+            return probe.best.total - probe.watch.log_probs[0]
 
-class _Ascent:
-    """An optimiser and where it has got to."""
+        record = Record(dataset, max_iterations, tolerance, progress_bar, None if by_lbfgs else left_at)
+        if by_lbfgs:
+            lbfgs.ascend(chart, dataset, record)
+        else:
+            from jaxhmm.fit import optimizers
 
-    def __init__(self, optimizer: Any, chart: Chart, dataset: Dataset):
-        self.optimizer, self.chart, self.dataset, self.offsets = optimizer, chart, dataset, chart.zeros()
-        self.state = _start(optimizer, self.offsets)
-        self.searches = _searches(optimizer, self.state, self.offsets, dataset.dtype)
+            optimizers.ascend(optimizer, chart, dataset, record, batch_size, seeds.generator(key))
+        watch, unvisited = record.watch, record.best.weight < stopping.NO_WEIGHT
+        fitted, collapsed = jax.device_get(chart.at(record.best.offsets))
+        message, count = describe(record.failure or watch.reason(), unvisited, collapsed), num_parameters(start, frozen)
+        return Fit(
+            frames.release(fitted), np.array(watch.log_probs), watch.converged, message, unvisited, collapsed, count
+        )
 
-    def step(self, total: float, gradient: Any, group: list[Piece], scale: float) -> None:
-        """`total` and `gradient` are those of the log-prior plus `scale` times the log-likelihood of `group`."""
-        loss, slope = jax.tree.map(lambda x: np.asarray(-x / self.dataset.count, self.dataset.dtype), (total, gradient))
-        factors = np.array([scale, 1], self.dataset.dtype) / self.dataset.count
-        data = [(piece.batch, sharding.of(piece.batch.y)) for piece in group if self.searches]
-        found = _update(self.optimizer, self.state, self.offsets, loss, slope, self.chart, data, factors)
-        self.offsets, self.state = sharding.to_host(found)
-
-    def step_on(self, group: list[Piece], sequences: int) -> None:
-        log_probs, (gradient, _) = add_up(differentiate, (self.chart, self.offsets), group)
-        scale, (log_prior, slope) = sequences / len(log_probs), self.chart.prior_terms(self.offsets)
-        gradient = jax.tree.map(lambda data, prior: scale * data + prior, gradient, slope)
-        self.step(scale * log_probs.sum() + log_prior, gradient, group, scale)
-
-
-@functools.cache
-def _adam() -> Any:
-    import optax
-
-    return optax.adam(lambda step: 0.1 / (1 + step / 50))
-
-
-@compiled
-def _model_at(chart: Chart, offsets: Any) -> Any:
-    return eqx.filter(chart.model(offsets), eqx.is_array)
-
-
-@compiled
-def _start(optimizer: Any, offsets: Any) -> Any:
-    # Without weak types the state keeps its type, and the update compiles once.
-    return jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), optimizer.init(offsets))
-
-
-def _apply(optimizer: Any, state: Any, offsets: Any, loss: Array, gradient: Any, loss_at: Any) -> Any:
-    import optax
-
-    update = optax.with_extra_args_support(optimizer).update
-    updates, state = update(gradient, state, offsets, value=loss, grad=gradient, value_fn=loss_at)
-    return optax.apply_updates(offsets, updates), state
-
-
-def _searches(optimizer: Any, state: Any, offsets: Any, dtype: Any) -> bool:
-    """Whether the optimiser evaluates the loss itself, as a line search does. Only then does it need the data."""
-    calls: list[None] = []
-
-    def loss_at(offsets: Any) -> Array:
-        calls.append(None)
-        return jnp.zeros((), dtype)
-
-    jax.eval_shape(lambda: _apply(optimizer, state, offsets, jnp.zeros((), dtype), offsets, loss_at))
-    return bool(calls)
-
-
-def _log_probs(point: tuple[Chart, Any], batch: Batch) -> tuple[None, Array]:
-    return None, point[0].log_probs(point[1], batch).sum()
-
-
-@compiled
-def _update(
-    optimizer: Any, state: Any, offsets: Any, loss: Array, gradient: Any, chart: Chart, data: Any, factors: Array
-) -> Any:
-    def loss_at(offsets: Any) -> Array:
-        def total(batch: Batch, divided: Any = None) -> Array:
-            return sharding.over_shards(_log_probs, divided, (chart, offsets), batch)[1]
-
-        found = jnp.zeros_like(loss)
-        for shape in dict.fromkeys(batch.y.shape for batch, _ in data):
-            alike = [(batch, divided) for batch, divided in data if batch.y.shape == shape]
-            stacked = len(alike) > 1 and jax.tree.map(lambda *x: jnp.stack(x), *(batch for batch, _ in alike))
-            found += jax.lax.map(total, stacked).sum() if stacked else total(*alike[0])
-        return -(factors[0] * found + factors[1] * chart.log_prior(offsets))
-
-    return _apply(optimizer, state, offsets, loss, gradient, loss_at)
+    # A line search compares likelihoods, which float32 rounds by more than the usual tolerance from 100 observations on.
+    return restarts.best_fit(climb, starts, data, frozen, prior, in_float64=by_lbfgs and tolerance is not None)

@@ -17,7 +17,7 @@ def ascend(chart: Chart, dataset: Dataset, record: Record) -> None:
     def loss(vector: np.ndarray) -> tuple[float, np.ndarray]:
         nonlocal latest
         if not np.array_equal(vector, flatten(latest.offsets)):
-            latest = chart.evaluate(unflatten(vector, latest.offsets), dataset)
+            latest = chart.evaluate(unflatten(vector, latest.offsets), dataset, record.foreseen())
         slope = flatten(latest.gradient)
         if not np.isfinite(latest.total + slope.sum()):  # a wall, from which the search backs away
             return 1 - record.best.total / dataset.count, np.zeros_like(vector)
@@ -38,4 +38,4 @@ def ascend(chart: Chart, dataset: Dataset, record: Record) -> None:
     for _ in range(record.limit if record.watch.tolerance is None else stopping.WINDOW + 1):
         done = done or record.is_done(record.best)
     if not done:
-        record.failure = "no step raises the likelihood, although its gradient is not small; try float64"
+        record.failure = "no step raises the likelihood, although its gradient is not small"

@@ -9,9 +9,10 @@ import numpy as np
 from jax import Array
 
 from jaxhmm import checks, parameters
+from jaxhmm.emissions import probing
 from jaxhmm.engine import Dynamics
 from jaxhmm.fit import process, steps
-from jaxhmm.models import HSMM, Model, data, tasks
+from jaxhmm.models import Model, data, reading, tasks
 from jaxhmm.transitions import Logistic
 
 
@@ -28,6 +29,12 @@ class Prior(eqx.Module):
         observations: (N, *event) or None.
         weights: How much each of those counts for each state: a number, or (N, K).
         inputs: (N, P) their covariates, if the emissions need any.
+
+    Example:
+        >>> start = jh.HMM([0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]], jh.emissions.Poisson([1.0, 9.0]))
+        >>> fit = jh.fit_em(start, [2, 1, 3, 20, 22, 18], prior=jh.Prior(transitions=1.0))
+        >>> bool((fit.model.transitions > 0.1).all())
+        True
     """
 
     initial: Any = 0.0
@@ -41,15 +48,17 @@ class Prior(eqx.Module):
         """This prior, as arrays that fit `model`."""
         states, y, inputs = model.num_states, None, None
         if self.observations is not None:
-            given = data.read(
-                model.emissions,
-                np.asarray(self.observations)[None],
-                None,
-                None if self.inputs is None else np.asarray(self.inputs)[None],
-                None,
+            own = data.Batch(checks.numbers("prior.observations", self.observations)[None])
+            if self.inputs is not None:
+                own = own._replace(inputs=checks.numbers("prior.inputs", self.inputs)[None])
+            y, inputs = reading.read(model.emissions, own)[:2]
+        elif self.inputs is not None or np.any(np.not_equal(self.weights, 1)):
+            raise ValueError("prior.inputs and prior.weights go with prior.observations, but there are none")
+        if inputs is not None and not probing.reads_inputs(model.emissions, inputs.shape[-1]):
+            raise ValueError(
+                f"prior.inputs were given, but {type(model.emissions).__name__} emissions use no covariates"
             )
-            y, inputs = given[:2]
-        table = jax.eval_shape(lambda x: x.log_table()[0], model.durations).shape if isinstance(model, HSMM) else ()
+        table = (states, model.longest + 1) if model.longest else ()
         shapes = {
             "initial": (states,),
             "transitions": (states, states),

@@ -19,7 +19,7 @@ def m_step(model: Model, counts: Dynamics, regression: Any, free: Any) -> Model:
     """The model with the initial law, transitions and durations that best fit `counts`, or at least fit better."""
     if model.stationary:
         return _stationary_step(model, counts, free)
-    model = model.replace(initial=normalise(counts.log_initial, model.initial, free.initial))
+    model = model.edit(initial=normalise(counts.log_initial, model.initial, free.initial))
     return _closed_step(model, counts, regression, free)
 
 
@@ -31,12 +31,12 @@ def inner(counts: Any, log_weights: Any) -> Array:
 
 def _closed_step(model: Model, counts: Dynamics, regression: Any, free: Any) -> Model:
     if isinstance(model.transitions, Logistic):
-        new = model.replace(transitions=model.transitions.m_step(regression, free.transitions))
+        new = model.edit(transitions=model.transitions.m_step(regression, free.transitions))
     else:
-        new = model.replace(transitions=normalise(counts.log_transitions, model.transitions, free.transitions))
+        new = model.edit(transitions=normalise(counts.log_transitions, model.transitions, free.transitions))
     if isinstance(model, HSMM) and parameters.any_free(free.durations):
         assert counts.log_durations is not None
-        new = new.replace(durations=model.durations.m_step(counts.log_durations, counts.log_tail, free.durations))
+        new = new.edit(durations=model.durations.m_step(counts.log_durations, counts.log_tail, free.durations))
     return new
 
 
@@ -59,7 +59,7 @@ def _stationary_step(model: Model, counts: Dynamics, free: Any) -> Model:
     )
 
     def between(size: Array) -> Model:
-        return parameters.map_parameters(lambda _, __, a, b: jnp.where(size == 1, b, a + size * (b - a)), model, target)
+        return parameters.map_parameters(lambda _, a, b: jnp.where(size == 1, b, a + size * (b - a)), model, target)
 
     def gain(size: Array) -> Array:
         return inner(counts, jax.tree.map(jnp.subtract, between(size).dynamics(), old))

@@ -1,5 +1,7 @@
 """Following a gradient fit."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from jaxhmm import progress
@@ -13,10 +15,19 @@ class Record:
 
     best: Point
 
-    def __init__(self, dataset: Dataset, max_iterations: int, tolerance: float | None, progress_bar: bool | None):
+    def __init__(
+        self,
+        dataset: Dataset,
+        max_iterations: int,
+        tolerance: float | None,
+        progress_bar: bool | None,
+        left_at: Callable[[Point], float] | None = None,
+    ):
+        """`left_at` measures the nats left to gain from a point, for an optimiser whose stalling does not show that."""
         self.watch, self.limit = stopping.Watch(dataset.count, dataset.dtype, tolerance), max_iterations
         self.failure: str | None = None
         self._ticks = progress.track(range(max_iterations), max_iterations, "gradient ascent", progress_bar)
+        self._left_at, self._next_measured = left_at, 0
 
     def is_done(self, point: Point) -> bool:
         """Note an iteration that starts at `point`."""
@@ -28,4 +39,14 @@ class Record:
         if not np.isfinite(point.total + slope):
             self.failure = f"the gradient was not finite after {iteration} iterations; try a lower learning rate"
             return True
-        return self.watch.ascent_is_done(point.total, slope) or iteration + 1 == self.limit
+        if self.watch.has_stalled(point.total, slope) and iteration >= self._next_measured:
+            self._next_measured = iteration * 3 // 2
+            if self._left_at is not None:
+                self.best = point  # rounding may have flattered an earlier one
+            self.watch.converged = self._left_at is None or self._left_at(point) <= 2 * (self.watch.tolerance or 0)
+        return self.watch.converged or iteration + 1 == self.limit
+
+    def foreseen(self) -> int:
+        """A gradient fit gives no sign of how long it has to go, so it is taken to be half way."""
+        done = len(self.watch.log_probs)
+        return self.limit - done if self.watch.tolerance is None else done

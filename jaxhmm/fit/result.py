@@ -1,11 +1,16 @@
 """What a fitter returns."""
 
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import equinox as eqx
+import numpy as np
+
+from jaxhmm.models import Model
+
+Fitted = TypeVar("Fitted", bound=Model)
 
 
-class Fit(eqx.Module):
+class Fit(eqx.Module, Generic[Fitted]):
     """A fitted model, and how the fit went.
 
     Attributes:
@@ -18,20 +23,20 @@ class Fit(eqx.Module):
         unvisited: (K,) which states got next to no weight, so that the data say nothing of them.
         collapsed: (K,) which states' spread is held at its floor.
         num_parameters: How many were free, as `aic` and `bic` count them.
-        restarts: For EM: the last log-likelihood from each starting model; -inf for one that failed.
+        restarts: The last log-likelihood from each starting model; -inf for one that failed.
         history: For online EM, on request: the parameters as a stack of models, over time.
     """
 
-    model: Any
-    log_probs: Any
+    model: Fitted
+    log_probs: np.ndarray
     converged: bool = eqx.field(static=True)
     message: str = eqx.field(static=True)
-    unvisited: Any
-    collapsed: Any
+    unvisited: np.ndarray
+    collapsed: np.ndarray
     num_parameters: int | None = eqx.field(static=True)
     decreased: bool = eqx.field(default=False, static=True)
-    history: Any = None
-    restarts: Any = None
+    history: Fitted | None = None
+    restarts: np.ndarray | None = None
 
     def __repr__(self) -> str:
         return f"Fit: {self.message}\n{self.model!r}"

@@ -8,9 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxhmm import engine, parameters
+from jaxhmm import parameters
+from jaxhmm.compiling import compiled
 from jaxhmm.emissions import Emission
 from jaxhmm.emissions.base import least_weight
+from jaxhmm.engine.dynamics import Dynamics
+from jaxhmm.engine.lattice import Expected
 from jaxhmm.fit import process
 from jaxhmm.models import Model, tasks
 from jaxhmm.models.data import Batch
@@ -22,28 +25,23 @@ BLOCK = 4096  # observations whose statistics are summed at once: this bounds me
 class Totals(NamedTuple):
     """Expected sufficient statistics."""
 
-    counts: engine.Dynamics  # each field holds the expected uses of that weight
+    counts: Dynamics  # each field holds the expected uses of that weight
     weight: Array  # (K,) the observations of each state
     statistics: Any  # the emissions'
     regression: Any = None  # those of Logistic transitions
 
 
-def e_step(model: Model, batch: Batch) -> tuple[Array, Totals]:
-    """Each sequence's log-likelihood, and the batch's statistics: the former's gradient by the log-weights."""
-    batch = parameters.cast(batch, model.dtype)
-    inputs, flat = tasks.blank_padding(batch).inputs, tasks.flatten(model.emissions, batch)
-
-    def score(dynamics: engine.Dynamics, scores: Array) -> Array:
-        return engine.log_prob(tasks.align(dynamics, batch.y.shape[1] - 1), scores, batch.lengths)
-
-    log_probs, pull = jax.vjp(score, model.dynamics(inputs), model.scores(batch))
-    (counts, states), regression = pull(jnp.ones_like(log_probs)), None
+@compiled
+def totals(model: Model, batch: Batch, dynamics: Dynamics, found: Expected) -> Totals:
+    """The E-step's statistics, from what a back end found on the lattice of this batch and `dynamics`."""
+    flat = tasks.flatten(model.emissions, parameters.cast(batch, model.dtype))
+    (counts, states), regression = tasks.counts_of(dynamics, found), None
     if isinstance(model.transitions, Logistic):
         moves = counts.log_transitions.reshape(len(flat.y), model.num_states, model.num_states)
         regression = _by_blocks(lambda moves, inputs: model.transitions.statistics(inputs, moves), moves, flat.inputs)
         counts = eqx.tree_at(lambda x: x.log_transitions, counts, moves.sum(0))
     weight, statistics = emission_totals(model.emissions, flat, states.reshape(len(flat.y), model.num_states))
-    return log_probs, Totals(counts, weight, statistics, regression)
+    return Totals(counts, weight, statistics, regression)
 
 
 def emission_totals(emissions: Emission, flat: Batch, states: Array) -> tuple[Array, Any]:
@@ -58,7 +56,7 @@ def m_step(model: Model, totals: Totals, free: Any, spread: Array, least: Any = 
     """
     emissions = model.emissions.updated(totals.weight, totals.statistics, free.emissions, least)
     emissions, collapsed = emissions.floored(spread)
-    new = process.m_step(model, totals.counts, totals.regression, free).replace(emissions=emissions)
+    new = process.m_step(model, totals.counts, totals.regression, free).edit(emissions=emissions)
     visited = totals.weight > jnp.maximum(least, least_weight(totals.weight))
     return parameters.restore(model, new, free), collapsed & visited
 
@@ -68,11 +66,11 @@ def _by_blocks(function: Callable[..., Any], weights: Array, *columns: Any) -> A
     count = len(weights)
     if count <= BLOCK:
         return function(weights, *columns)
-    index = jnp.arange(BLOCK).reshape(-1, *(1,) * (weights.ndim - 1))
+    index = jnp.arange(BLOCK, dtype=jnp.int32).reshape(-1, *(1,) * (weights.ndim - 1))
 
     def block(start: Array) -> Any:
         begin = jnp.minimum(start, count - BLOCK)  # the last block overlaps the one before
         own, rest = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, begin, BLOCK), (weights, columns))
         return function(jnp.where(begin + index >= start, own, 0), *rest)
 
-    return jax.tree.map(lambda x: x.sum(0), jax.lax.map(block, jnp.arange(0, count, BLOCK)))
+    return jax.tree.map(lambda x: x.sum(0), jax.lax.map(block, jnp.arange(0, count, BLOCK, dtype=jnp.int32)))

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxhmm import checks
+from jaxhmm.constraints import ROUNDING
 
 NO_WEIGHT = 1e-3  # observations
 WINDOW = 5  # iterations over which a gradient fit must have stopped gaining
@@ -25,37 +26,48 @@ class Watch:
         self.count, self.epsilon, self.tolerance = count, float(np.finfo(dtype).eps), tolerance
         self.log_probs: list[float] = []
         self.steps: list[float] = []
+        self.left = math.inf  # nats, as estimated at the last iteration
         self.converged = self.decreased = False
 
-    def em_is_done(self, log_prob: float, step: float) -> bool:
+    def em_is_done(self, log_prob: float, step: float, at_floor: bool = False) -> bool:
         """Note an iteration of EM, whose next step has the size `step`.
 
-        EM converges linearly, so what is left to gain is the last gain over 1 less the rate. Once
-        gains sink into rounding, as they soon do in float32, count * step**2 stands in for them.
+        EM converges linearly, so what is left to gain is the last gain over 1 less the rate. Once gains sink into
+        rounding, as they soon do in float32, count * step**2 stands in for them. `at_floor`, a variance is so small
+        that even float64 rounds the likelihood as float32 would.
         """
         self.log_probs.append(log_prob)
         self.steps.append(step)
         if len(self.log_probs) < 2:
             return False
-        gain = log_prob - self.log_probs[-2]
-        self.decreased |= bool(gain < -4 * self._rounding())
+        gain, rounding = log_prob - self.log_probs[-2], self._rounding(at_floor)
+        self.decreased |= bool(gain < -4 * rounding)
         if self.tolerance is None or self.decreased:
             return self.tolerance is not None
-        if abs(gain) <= self._rounding():
-            gain = min(self._rounding(), self.count * step**2)
-        rate = min(step / self.steps[-2], SLOWEST_RATE) if step > 32 * self.epsilon and self.steps[-2] else 0
-        self.converged = bool(abs(gain) / (1 - rate**2) <= self.tolerance or step <= 4 * self.epsilon)
+        if abs(gain) <= rounding:
+            gain = min(rounding, self.count * step**2)
+        left = abs(gain) / (1 - self._rate() ** 2)
+        # A slow direction shows in the rate only once the fast ones have died down, so one low estimate is not enough.
+        self.converged = bool(max(left, self.left) <= self.tolerance or step <= 4 * self.epsilon)
+        self.left = left
         return self.converged
 
-    def ascent_is_done(self, log_prob: float, slope: float) -> bool:
+    def foreseen(self) -> float:
+        """About how many more iterations EM will take."""
+        if self.tolerance is None:
+            return math.inf
+        if len(self.steps) <= WINDOW or not self._rate() or not self.left > self.tolerance > 0:
+            return 0
+        return math.log(self.tolerance / self.left) / math.log(self._rate() ** 2)
+
+    def has_stalled(self, log_prob: float, slope: float) -> bool:
         """Note an iteration of gradient ascent. `slope` is the gradient's norm per observation."""
         self.log_probs.append(log_prob)
         if self.tolerance is None or len(self.log_probs) <= WINDOW:
             return False
         slack = max(self.tolerance, self._rounding())
         # A flat likelihood alone could be a learning rate that is too small.
-        self.converged = bool(np.ptp(self.log_probs[-WINDOW - 1 :]) <= slack and self.count * slope**2 / 2 <= slack)
-        return self.converged
+        return bool(np.ptp(self.log_probs[-WINDOW - 1 :]) <= slack and self.count * slope**2 / 2 <= slack)
 
     def reason(self) -> str:
         iterations = len(self.log_probs)
@@ -66,5 +78,12 @@ class Watch:
             return f"converged after {iterations} iterations"
         return f"stopped at max_iterations={iterations}" + ("" if self.tolerance is None else " without converging")
 
-    def _rounding(self) -> float:
-        return 4 * self.epsilon * (math.fabs(self.log_probs[-1]) + self.count)
+    def _rate(self) -> float:
+        """By how much EM's steps shrink: the slower of the last ratio and, since rounding shakes that, a longer one."""
+        if self.steps[-1] <= 32 * self.epsilon or not min(self.steps[-WINDOW - 1 :]):
+            return 0
+        spans = 1, min(WINDOW, len(self.steps) - 1)
+        return min(max((self.steps[-1] / self.steps[-1 - n]) ** (1 / n) for n in spans), SLOWEST_RATE)
+
+    def _rounding(self, at_floor: bool = False) -> float:
+        return 4 * (ROUNDING if at_floor else self.epsilon) * (math.fabs(self.log_probs[-1]) + self.count)

@@ -2,8 +2,7 @@
 
 import abc
 import math
-from collections.abc import Callable
-from typing import Any
+from typing import Any, overload
 
 import equinox as eqx
 import jax
@@ -11,31 +10,38 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxhmm import checks, engine, parameters
-from jaxhmm.compiling import compiled
-from jaxhmm.constraints import SIMPLEX
-from jaxhmm.emissions import Emission
+from jaxhmm import checks, parameters, precision
+from jaxhmm.backends import Name
+from jaxhmm.backends.job import Job
+from jaxhmm.backends.scan import Backend
+from jaxhmm.checks import Numbers
+from jaxhmm.compiling import compiled, is_eager
+from jaxhmm.emissions import Emission, probing
 from jaxhmm.engine import logspace
-from jaxhmm.models import data, pieces, tasks
+from jaxhmm.engine.dynamics import Dynamics
+from jaxhmm.engine.equilibrium import stationary
+from jaxhmm.engine.results import Filter, Path, Posterior, Viterbi
+from jaxhmm.models import reading, running, tasks
 from jaxhmm.models.data import Batch
-from jaxhmm.models.results import FilterState, Sample
+from jaxhmm.models.results import Counts, FilterState, Sample, Sequences, for_each_sequence
 from jaxhmm.parameters import Parameters
 from jaxhmm.transitions import Logistic, Stationary
 
 _sample = compiled(tasks.sample)
 
 
-def initial_field() -> Any:
-    return parameters.parameter(SIMPLEX, names={"stationary": Stationary()})
-
-
 class Model(Parameters):
     """A hidden process with emissions.
 
-    In every method `y` is one sequence (T, *event), a padded batch (..., T, *event) with optional
-    `lengths` (...), or a list of sequences, which gives a list of results. NaN, or the symbol -1, is
-    missing. `inputs` (..., T, P) are covariates. `allowed` holds known states: labels (..., T) with
-    -1 where unknown, or a mask (..., T, K). Results are then joint with that knowledge.
+    The methods take their data alike, and a list of sequences gives a list of results:
+
+    - `y`: one sequence (T, *event), a padded batch (..., T, *event), or a list of sequences. NaN, or the symbol -1,
+      is missing.
+    - `lengths`: (...) how many positions of each sequence of a padded batch count.
+    - `inputs`: (..., T, P) covariates.
+    - `allowed`: known states, as labels (..., T) with -1 where unknown, or as a mask (..., T, K). Results are then
+      joint with that knowledge.
+    - `backend`: "auto", "scan", "cpu" or "gpu". The results agree to rounding.
     """
 
     initial: eqx.AbstractVar[Any]
@@ -60,7 +66,7 @@ class Model(Parameters):
         if self.stationary and self.varying:
             raise ValueError('initial="stationary" needs transitions that do not vary')
         if self.stationary:
-            left = (self.transitions > 0).any(-1)
+            left = (checks.numbers("transitions", self.transitions) > 0).any(-1)
             checks.require("transitions", self.transitions, left, "have no zero row, for a stationary start")
 
     @property
@@ -70,13 +76,18 @@ class Model(Parameters):
 
     @property
     def dtype(self) -> np.dtype:
-        """The float type of the parameters."""
+        """The float type in which JAX holds the parameters."""
         return checks.float_type(*parameters.floats(self))
 
     @property
     def stationary(self) -> bool:
         """Whether the process starts in its stationary law."""
         return isinstance(self.initial, Stationary)
+
+    @property
+    def longest(self) -> int:
+        """D, the longest duration that is listed; 0 for an HMM."""
+        return 0
 
     @property
     def stacked(self) -> bool:
@@ -88,11 +99,24 @@ class Model(Parameters):
         """Whether the transitions vary with time or covariates."""
         return isinstance(self.transitions, Logistic) or self.transitions.ndim > 2
 
-    def dynamics(self, inputs: Array | None = None) -> engine.Dynamics:
+    def dynamics(self, inputs: Array | None = None) -> Dynamics:
         """The hidden process, for the functions of `jaxhmm.engine`.
 
-        `Logistic` transitions need `inputs` (..., T, P), and give the matrix after each of those positions.
+        Args:
+            inputs: (..., T, P), which `Logistic` transitions need. They give the matrix after each of those positions.
+
+        Returns:
+            The log-weights.
+
+        Example:
+            >>> model = jh.HMM([0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]], jh.emissions.Poisson([1.0, 9.0]))
+            >>> model.dynamics().log_transitions.shape
+            (2, 2)
         """
+        if precision.is_wide(self):
+            with precision.scope(True):
+                dynamics = parameters.cast(self, np.float64).dynamics(inputs)
+            return precision.held(dynamics)
         if not isinstance(self.transitions, Logistic):
             moves = logspace.log(self.transitions)
         elif inputs is None:
@@ -102,43 +126,172 @@ class Model(Parameters):
         fault = jnp.where(parameters.is_valid(self), 0, jnp.nan).astype(self.dtype)
         initial = jnp.zeros(self.num_states, self.dtype) if self.stationary else logspace.log(self.initial)
         final = None if self.final is None else logspace.log(self.final)
-        dynamics = engine.Dynamics(initial, moves, log_final=final, **self._segments())
-        dynamics = engine.stationary(dynamics) if self.stationary else dynamics
+        dynamics = Dynamics(initial, moves, log_final=final, **self._segments())
+        dynamics = stationary(dynamics) if self.stationary else dynamics
         return eqx.tree_at(lambda x: x.log_initial, dynamics, dynamics.log_initial + fault)
 
-    def log_prob(self, y: Any, lengths: Any = None, *, inputs: Any = None, allowed: Any = None) -> Any:
-        """The log-likelihood of each sequence, (...): 0 if it is empty, and -inf if it is impossible."""
-        return self._run(tasks.infer, self.read(y, lengths, inputs, allowed), engine.log_prob, retry=True, traces=False)
+    @for_each_sequence
+    def log_prob(
+        self,
+        y: Numbers,
+        lengths: Numbers | None = None,
+        *,
+        inputs: Numbers | None = None,
+        allowed: Numbers | None = None,
+        backend: Name = "auto",
+    ) -> Array:
+        """The log-likelihood of each sequence.
 
-    def posterior(self, y: Any, lengths: Any = None, *, inputs: Any = None, allowed: Any = None) -> Any:
-        """A `Posterior`: `.log_prob` (...), and the probabilities `.states` and `.ends`, (..., T, K)."""
-        return self._run(tasks.infer, self.read(y, lengths, inputs, allowed), engine.posterior, retry=True)
+        Args:
+            y, lengths, inputs, allowed, backend: See `Model`.
 
-    def viterbi(self, y: Any, lengths: Any = None, *, inputs: Any = None, allowed: Any = None) -> Any:
-        """A `Viterbi`: the most probable segmentation, as `.path` and `.ends` (..., T), and its `.log_prob` (...)."""
-        return self._run(tasks.infer, self.read(y, lengths, inputs, allowed), engine.viterbi, retry=True)
+        Returns:
+            (...), which is 0 for an empty sequence and -inf for an impossible one.
 
-    def filter(self, y: Any, lengths: Any = None, *, inputs: Any = None, allowed: Any = None, state: Any = None) -> Any:
-        """A `Filter`: `.log_probs` (..., T), `.states` and `.predicted` (..., T, K), each given only the past.
-
-        To go on with later data, pass its `.state` (for a list of sequences, a list of them) as `state`.
+        Example:
+            >>> model = jh.HMM([0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]], jh.emissions.Poisson([1.0, 9.0]))
+            >>> round(float(model.log_prob([0, 1, 8])), 2)
+            -7.13
         """
-        given = self.read(y, lengths, inputs, allowed)
-        if state is not None:
-            if self.varying and not isinstance(self.transitions, Logistic):
-                raise ValueError("a filter cannot go on from a state when the transitions are a list of T - 1 matrices")
-            given = data.resume(self.emissions, given, state)
-        return self._run(tasks.filter, given, retry=True)
+        return running.run(tasks.infer, self, self.read(y, lengths, inputs, allowed), backend, Backend.log_prob)
 
-    def smooth(self, y: Any, lengths: Any = None, *, lag: int, inputs: Any = None, allowed: Any = None) -> Any:
-        """(..., T, K) the law of the state at t given the observations up to t + `lag`."""
+    @for_each_sequence
+    def posterior(
+        self,
+        y: Numbers,
+        lengths: Numbers | None = None,
+        *,
+        inputs: Numbers | None = None,
+        allowed: Numbers | None = None,
+        backend: Name = "auto",
+    ) -> Posterior:
+        """The probabilities of the states, given the whole of each sequence.
+
+        Args:
+            y, lengths, inputs, allowed, backend: See `Model`.
+
+        Returns:
+            `.log_prob` (...), and the probabilities `.states` and `.ends`, (..., T, K).
+
+        Example:
+            >>> model = jh.HMM([0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]], jh.emissions.Poisson([1.0, 9.0]))
+            >>> model.posterior([0, 1, 8]).states.shape
+            (3, 2)
+        """
+        return running.run(tasks.infer, self, self.read(y, lengths, inputs, allowed), backend, Backend.posterior)
+
+    @for_each_sequence
+    def viterbi(
+        self,
+        y: Numbers,
+        lengths: Numbers | None = None,
+        *,
+        inputs: Numbers | None = None,
+        allowed: Numbers | None = None,
+        backend: Name = "auto",
+    ) -> Viterbi:
+        """The most probable segmentation.
+
+        Args:
+            y, lengths, inputs, allowed, backend: See `Model`.
+
+        Returns:
+            `.path` and `.ends`, (..., T), and their `.log_prob` (...).
+
+        Example:
+            >>> model = jh.HMM([0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]], jh.emissions.Poisson([1.0, 9.0]))
+            >>> model.viterbi([0, 1, 8]).path.tolist()
+            [0, 0, 1]
+        """
+        return running.run(tasks.infer, self, self.read(y, lengths, inputs, allowed), backend, Backend.viterbi)
+
+    @for_each_sequence
+    def filter(
+        self,
+        y: Numbers,
+        lengths: Numbers | None = None,
+        *,
+        state: FilterState | list[FilterState] | None = None,
+        inputs: Numbers | None = None,
+        allowed: Numbers | None = None,
+        backend: Name = "auto",
+    ) -> Filter[FilterState]:
+        """What is known at each position, given only the past.
+
+        Args:
+            y, lengths, inputs, allowed, backend: See `Model`.
+            state: The `.state` of an earlier call, to go on from there. For a list of sequences, a list of them.
+
+        Returns:
+            `.log_probs` (..., T), `.states` and `.predicted` (..., T, K), and `.state`.
+
+        Example:
+            >>> model = jh.HMM([0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]], jh.emissions.Poisson([1.0, 9.0]))
+            >>> model.filter([8], state=model.filter([0, 1]).state).states.shape
+            (1, 2)
+        """
+        if state is None:
+            return running.run(tasks.filter, self, self.read(y, lengths, inputs, allowed), backend)
+        if self.varying and not isinstance(self.transitions, Logistic):
+            raise ValueError("a filter cannot go on from a state when the transitions are a list of T - 1 matrices")
+        is_batch = isinstance(state, list) or np.ndim(getattr(state, "window", None)) > 2
+        given = self.read(y, lengths, inputs, allowed, held=state, is_batch=is_batch)
+        return running.run(tasks.filter, self, reading.resume(self.emissions, given, state), backend)
+
+    @for_each_sequence
+    def smooth(
+        self,
+        y: Numbers,
+        lengths: Numbers | None = None,
+        *,
+        lag: int,
+        inputs: Numbers | None = None,
+        allowed: Numbers | None = None,
+        backend: Name = "auto",
+    ) -> Array:
+        """The distribution of the state at t, given the observations up to t + `lag`.
+
+        Args:
+            y, lengths, inputs, allowed, backend: See `Model`.
+            lag: How far to look ahead. The time taken grows in proportion.
+
+        Returns:
+            (..., T, K).
+
+        Example:
+            >>> model = jh.HMM([0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]], jh.emissions.Poisson([1.0, 9.0]))
+            >>> model.smooth([0, 1, 8], lag=1).shape
+            (3, 2)
+        """
         checks.count("lag", lag)
-        return self._run(tasks.smooth, self.read(y, lengths, inputs, allowed), int(lag))
+        return running.run(tasks.smooth, self, self.read(y, lengths, inputs, allowed), backend, int(lag))
 
-    def forecast(self, state: FilterState, steps: int, *, inputs: Any = None) -> Any:
-        """(..., steps, K) the law of the state at each of the next positions, from the `.state` of a `Filter`.
+    @overload
+    def forecast(
+        self, state: FilterState, steps: int, *, inputs: Numbers | None = None, backend: Name = "auto"
+    ) -> Array: ...
 
-        `inputs` (..., steps, P) are those positions' covariates. For a list of states, give lists.
+    @overload
+    def forecast(
+        self, state: list[FilterState], steps: int, *, inputs: Numbers | None = None, backend: Name = "auto"
+    ) -> list[Array]: ...
+
+    def forecast(self, state: Any, steps: int, *, inputs: Numbers | None = None, backend: Name = "auto") -> Any:
+        """The distribution of the state at each of the next positions.
+
+        Args:
+            state: The `.state` of `filter`, or a list of them.
+            steps: How many positions.
+            inputs: (..., steps, P) their covariates, or a list.
+            backend: See `Model`.
+
+        Returns:
+            (..., steps, K), or a list.
+
+        Example:
+            >>> model = jh.HMM([0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]], jh.emissions.Poisson([1.0, 9.0]))
+            >>> model.forecast(model.filter([0, 1, 8]).state, 5).shape
+            (5, 2)
         """
         checks.count("steps", steps)
 
@@ -147,59 +300,165 @@ class Model(Parameters):
                 raise TypeError(f"state must be the .state of model.filter(y), got {type(state).__name__}")
             return np.full((*state.window.shape[:-2], steps, *self.emissions.event_shape), np.nan, self.dtype)
 
+        options: Any = {"inputs": inputs, "state": state, "backend": backend}
         if isinstance(state, list):
-            return [x.states for x in self.filter([unknown(x) for x in state], inputs=inputs, state=state)]
-        return self.filter(unknown(state), inputs=inputs, state=state).states
+            return [x.states for x in self.filter([unknown(x) for x in state], **options)]
+        return self.filter(unknown(state), **options).states
+
+    @overload
+    def sample_path(
+        self,
+        key: Array,
+        y: Sequences,
+        *,
+        samples: int | None = None,
+        inputs: Numbers | None = None,
+        allowed: Numbers | None = None,
+        backend: Name = "auto",
+    ) -> list[Path]: ...  # type: ignore[overload-overlap]
+
+    @overload
+    def sample_path(
+        self,
+        key: Array,
+        y: Numbers,
+        lengths: Numbers | None = None,
+        *,
+        samples: int | None = None,
+        inputs: Numbers | None = None,
+        allowed: Numbers | None = None,
+        backend: Name = "auto",
+    ) -> Path: ...
 
     def sample_path(
         self,
         key: Array,
-        y: Any,
-        lengths: Any = None,
+        y: Numbers,
+        lengths: Numbers | None = None,
         *,
         samples: int | None = None,
-        inputs: Any = None,
-        allowed: Any = None,
+        inputs: Numbers | None = None,
+        allowed: Numbers | None = None,
+        backend: Name = "auto",
     ) -> Any:
-        """A `Path` drawn from the posterior: `.path` and `.ends`, (..., T), or (samples, ..., T)."""
+        """Segmentations drawn from the posterior.
+
+        Args:
+            y, lengths, inputs, allowed, backend: See `Model`.
+            key: A JAX random key.
+            samples: How many to draw for each sequence.
+
+        Returns:
+            A `Path`: `.path` and `.ends`, (..., T), or with `samples`, (samples, ..., T).
+
+        Example:
+            >>> model = jh.HMM([0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]], jh.emissions.Poisson([1.0, 9.0]))
+            >>> model.sample_path(jax.random.key(0), [0, 1, 8], samples=4).path.shape
+            (4, 3)
+        """
         checks.count("samples", 1 if samples is None else samples, least=1)
         given = self.read(y, lengths, inputs, allowed)
         if isinstance(given, list):
-            given = [x._replace(extra=np.uint32(i)) for i, x in enumerate(given)]
+            given = [x._replace(serial=np.uint32(i)) for i, x in enumerate(given)]
         else:
             batch = given.y.shape[: given.y.ndim - len(self.emissions.event_shape) - 1]
-            given = given._replace(extra=np.arange(math.prod(batch), dtype=np.uint32).reshape(batch))
-        found = self._run(tasks.sample_paths, given, key, samples or 1)
+            given = given._replace(serial=np.arange(math.prod(batch), dtype=np.uint32).reshape(batch))
+        found = running.run(tasks.sample_paths, self, given, backend, key, samples or 1, copies=samples or 1)
         return jax.tree.map(lambda x: x[..., 0] if samples is None else x.transpose(-1, *range(x.ndim - 1)), found)
 
-    def expected_counts(self, y: Any, lengths: Any = None, *, inputs: Any = None, allowed: Any = None) -> Any:
-        """`Counts` for each sequence: `.initial` (..., K), `.transitions` (..., K, K), `.durations` and `.tail`."""
-        return self._run(tasks.expected_counts, self.read(y, lengths, inputs, allowed))
+    @for_each_sequence
+    def expected_counts(
+        self,
+        y: Numbers,
+        lengths: Numbers | None = None,
+        *,
+        inputs: Numbers | None = None,
+        allowed: Numbers | None = None,
+        backend: Name = "auto",
+    ) -> Counts:
+        """How often each event is expected to have happened in each sequence.
 
-    def residuals(self, y: Any, lengths: Any = None, *, inputs: Any = None, allowed: Any = None) -> Any:
-        """Forecast pseudo-residuals, in the shape of `y`: independent standard normals if the model is right.
+        Args:
+            y, lengths, inputs, allowed, backend: See `Model`.
 
-        Each is the normal quantile of an observation's rank in its law given the earlier ones, with ties counted
-        half. A vector's coordinates are ranked apart. They are NaN where nothing is scored, and infinite past what
-        a float can hold: 13 in float32.
+        Returns:
+            `.initial` (..., K), `.transitions` (..., K, K), and for an HSMM `.durations` and `.tail`.
+
+        Example:
+            >>> model = jh.HMM([0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]], jh.emissions.Poisson([1.0, 9.0]))
+            >>> round(float(model.expected_counts([0, 1, 8]).transitions.sum()))
+            2
         """
-        return self._run(tasks.residuals, self.read(y, lengths, inputs, allowed))
+        return running.run(tasks.expected_counts, self, self.read(y, lengths, inputs, allowed), backend)
 
-    def sample(self, key: Array, length: int, *, inputs: Any = None) -> Sample:
-        """Draw `.states` (T,) and `.observations` (T, *event). For a batch, use `jax.vmap` over keys."""
+    @for_each_sequence
+    def residuals(
+        self,
+        y: Numbers,
+        lengths: Numbers | None = None,
+        *,
+        inputs: Numbers | None = None,
+        allowed: Numbers | None = None,
+        backend: Name = "auto",
+    ) -> Array:
+        """Forecast pseudo-residuals: independent standard normals if the model is right.
+
+        Each is the normal quantile of an observation's rank in its distribution given the earlier ones, with ties
+        counted half. A vector's coordinates are ranked apart.
+
+        Args:
+            y, lengths, inputs, allowed, backend: See `Model`.
+
+        Returns:
+            An array in the shape of `y`. It is NaN where nothing is scored, and infinite past 13 in float32.
+
+        Example:
+            >>> model = jh.HMM([0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]], jh.emissions.Poisson([1.0, 9.0]))
+            >>> model.residuals([0, 1, 8]).shape
+            (3,)
+        """
+        return running.run(tasks.residuals, self, self.read(y, lengths, inputs, allowed), backend)
+
+    def sample(self, key: Array, length: int, *, inputs: Numbers | None = None) -> Sample:
+        """Draw one sequence. For a batch, use `jax.vmap` over keys.
+
+        Args:
+            key: A JAX random key.
+            length: T.
+            inputs: (T, P) covariates.
+
+        Returns:
+            `.states` (T,) and `.observations` (T, *event).
+
+        Example:
+            >>> model = jh.HMM([0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]], jh.emissions.Poisson([1.0, 9.0]))
+            >>> model.sample(jax.random.key(0), 100).observations.shape
+            (100,)
+        """
         checks.count("length", length)
-        if inputs is not None:
-            inputs = checks.numbers("inputs", inputs)
-            checks.shape("inputs", inputs, (length, "P"))
-            checks.require("inputs", inputs, abs(inputs) < np.inf, "be finite")
-        self._check_extent(length, inputs)
-        return _sample(self, key, int(length), inputs)
+        covariates = None if inputs is None else reading.covariates("inputs", inputs, (length,))
+        if covariates is not None:
+            checks.require("inputs", covariates, abs(covariates) < np.inf, "be finite")
+        self._check_extent(length, covariates)
+        spoiled = isinstance(covariates, np.ndarray) and is_eager() and precision.spoils(covariates)
+        with precision.scope(wide := spoiled or precision.is_wide(self)):
+            covariates = None if covariates is None else covariates.astype(float if wide else self.dtype)
+            drawn = _sample(self, key, int(length), covariates)
+        return precision.held(drawn)
 
-    def read(self, y: Any, lengths: Any = None, inputs: Any = None, allowed: Any = None) -> Batch | list[Batch]:
-        """A user's arguments, checked against this model."""
+    def read(
+        self,
+        y: Any,
+        lengths: Any = None,
+        inputs: Any = None,
+        allowed: Any = None,
+        held: Any = (),
+        is_batch: bool = False,
+    ) -> Batch | list[Batch]:
+        """A user's arguments, checked against this model: see `reading.read`."""
         if self.stacked:
             raise ValueError("this is a stack of models; use it through jax.vmap, or take one with jax.tree.map")
-        given = data.read(self.emissions, y, lengths, inputs, allowed)
+        given = reading.read(self.emissions, Batch(y, inputs, allowed, lengths), (self, held), is_batch)
         batches, rank = given if isinstance(given, list) else [given], len(self.emissions.event_shape)
         if batches:
             self._check_extent(max(x.y.shape[-1 - rank] for x in batches), *(x.inputs for x in batches))
@@ -210,28 +469,14 @@ class Model(Parameters):
         scores = tasks.flat_scores(self.emissions, tasks.flatten(self.emissions, batch))
         return scores.reshape(*batch.y.shape[:2], self.num_states)
 
-    @property
-    def shape(self) -> pieces.Shape:
+    def job(self, rows: int, length: int) -> Job:
+        """What the cost of so many sequences of this length depends on."""
         width = self.num_states if self.varying else math.prod(self.emissions.event_shape)
-        return pieces.Shape(self.num_states, hasattr(self, "durations"), len(self.emissions.event_shape), width)
+        return Job(rows, length, self.num_states, self.longest, width)
 
     @abc.abstractmethod
     def _segments(self) -> dict[str, Any]:
         """The fields of `Dynamics` that describe durations."""
-
-    def _run(
-        self,
-        task: Callable[..., Any],
-        given: Batch | list[Batch],
-        *options: Any,
-        retry: bool = False,
-        traces: bool = True,
-    ) -> Any:
-        """For `retry` see `pieces.run`, and for `traces` see `pieces.Shape`."""
-        shape = self.shape._replace(traces=traces)
-        parts = pieces.split(given, shape, whole=not checks.is_concrete(self, given))
-        results = (found for found, _ in pieces.run(tasks.run, (task, self, options), parts, retry))
-        return pieces.unpack(results, parts) if isinstance(given, list) else pieces.join(results, parts, given, shape)
 
     def _check_extent(self, length: int, *inputs: Any) -> None:
         for part in (self.emissions, self.transitions):
@@ -240,6 +485,12 @@ class Model(Parameters):
                     if x is None or x.shape[-1] != needed:
                         found = "none" if x is None else f"shape {x.shape}"
                         raise ValueError(f"{type(part).__name__} needs inputs of shape (..., T, {needed}), got {found}")
+        unused = inputs[0] is not None and not isinstance(self.transitions, Logistic)
+        if unused and not probing.reads_inputs(self.emissions, inputs[0].shape[-1]):
+            raise ValueError(
+                f"inputs were given, but neither the transitions nor {type(self.emissions).__name__} emissions use "
+                "covariates. Leave them out, or use emissions.Regression or transitions.Logistic"
+            )
         if self.varying and not isinstance(self.transitions, Logistic) and len(self.transitions) != max(length - 1, 0):
             raise ValueError(f"transitions must hold T - 1 = {length - 1} matrices, got {len(self.transitions)}")
 

@@ -1,13 +1,15 @@
 """The hidden Markov model."""
 
-from typing import Any
+from typing import Any, Literal
 
 from jax import Array
 
-from jaxhmm.constraints import NON_NEGATIVE, SIMPLEX_OR_ZERO
+from jaxhmm.checks import Numbers
+from jaxhmm.constraints import NON_NEGATIVE, SIMPLEX, SIMPLEX_OR_ZERO
 from jaxhmm.emissions import Emission
-from jaxhmm.models.base import Model, initial_field
-from jaxhmm.parameters import parameter
+from jaxhmm.models.base import Model
+from jaxhmm.parameters import Field, parameter
+from jaxhmm.transitions import Logistic, Stationary
 
 
 class HMM(Model):
@@ -19,12 +21,16 @@ class HMM(Model):
             they are (T - 1, K, K), or a `jaxhmm.transitions.Logistic`.
         emissions: A family from `jaxhmm.emissions`.
         final: (K,) or None: unnormalised weights of the last state, such as a mask of those it may be.
+
+    Example:
+        >>> jh.HMM([0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]], jh.emissions.Gaussian([0.0, 2.0], 1.0)).num_states
+        2
     """
 
-    initial: Any = initial_field()
-    transitions: Any = parameter(SIMPLEX_OR_ZERO)
+    initial: Field[Numbers | Literal["stationary"] | Stationary, Any] = parameter(SIMPLEX, {"stationary": Stationary()})
+    transitions: Field[Numbers | Logistic, Any] = parameter(SIMPLEX_OR_ZERO)
     emissions: Emission
-    final: Array | None = parameter(NON_NEGATIVE, default=None)
+    final: Field[Numbers | None, Array | None] = parameter(NON_NEGATIVE, default=None)
 
     def _segments(self) -> dict[str, Any]:
         return {}

@@ -1,16 +1,18 @@
 """The hidden semi-Markov model."""
 
-from typing import Any
+from typing import Any, Literal
 
 import equinox as eqx
 from jax import Array
 
 from jaxhmm import checks, parameters
-from jaxhmm.constraints import NON_NEGATIVE, SIMPLEX_OR_ZERO
+from jaxhmm.checks import Numbers
+from jaxhmm.constraints import NON_NEGATIVE, SIMPLEX, SIMPLEX_OR_ZERO
 from jaxhmm.durations import Duration
 from jaxhmm.emissions import Emission
-from jaxhmm.models.base import Model, initial_field
-from jaxhmm.parameters import parameter
+from jaxhmm.models.base import Model
+from jaxhmm.parameters import Field, parameter
+from jaxhmm.transitions import Logistic, Stationary
 
 
 class HSMM(Model):
@@ -26,13 +28,18 @@ class HSMM(Model):
         final: (K,) or None: unnormalised weights of the last segment's state.
         censored: Whether the last segment may go on beyond the data, so that d steps of it weigh
             P(duration >= d). Otherwise it ends where they do.
+
+    Example:
+        >>> durations = jh.durations.Poisson(rate=[9.0, 4.0], max_duration=30)
+        >>> jh.HSMM([0.5, 0.5], [[0, 1], [1, 0]], durations, jh.emissions.Gaussian([0.0, 2.0], 1.0)).longest
+        30
     """
 
-    initial: Any = initial_field()
-    transitions: Any = parameter(SIMPLEX_OR_ZERO)
+    initial: Field[Numbers | Literal["stationary"] | Stationary, Any] = parameter(SIMPLEX, {"stationary": Stationary()})
+    transitions: Field[Numbers | Logistic, Any] = parameter(SIMPLEX_OR_ZERO)
     durations: Duration
     emissions: Emission
-    final: Array | None = parameter(NON_NEGATIVE, default=None)
+    final: Field[Numbers | None, Array | None] = parameter(NON_NEGATIVE, default=None)
     censored: bool = eqx.field(default=True, static=True, converter=bool)
 
     def check_shapes(self) -> None:
@@ -43,6 +50,15 @@ class HSMM(Model):
         if self.stationary and (tail := self.durations.log_table()[1]) is not None:
             checks.require("durations", tail[:, 0], tail[:, 0] > -float("inf"), "end some time, for a stationary start")
 
+    @property
+    def longest(self) -> int:
+        return max(int(self.durations.limits.max()), 1)
+
     def _segments(self) -> dict[str, Any]:
         table, tail = parameters.cast(self.durations.log_table(), self.dtype)
-        return {"log_durations": table, "log_tail": tail, "censored": self.censored}
+        return {
+            "log_durations": table,
+            "log_tail": tail,
+            "censored": self.censored,
+            "empty_visits": self.durations.may_be_empty,
+        }

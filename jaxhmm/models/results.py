@@ -1,8 +1,12 @@
 """What a model's methods return, beside the engine's own results."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar, cast, overload
 
+import numpy as np
 from jax import Array
+
+from jaxhmm.checks import Numbers
 
 
 class Sample(NamedTuple):
@@ -29,7 +33,7 @@ class FilterState(NamedTuple):
     """
 
     window: Array
-    past: Any = None
+    past: Array | None = None
 
 
 class Counts(NamedTuple):
@@ -45,5 +49,25 @@ class Counts(NamedTuple):
 
     initial: Array
     transitions: Array
-    durations: Any
-    tail: Any
+    durations: Array | None
+    tail: Array | None
+
+
+Sequences = list[Array] | list[np.ndarray]
+Options = ParamSpec("Options")
+Result = TypeVar("Result")
+
+
+class Method(Protocol[Options, Result]):
+    """To a type checker, a method that gives a result for an array and a list of them for a list of sequences."""
+
+    @overload
+    def __call__(self, y: Sequences, *args: Options.args, **kwargs: Options.kwargs) -> list[Result]: ...  # type: ignore[overload-overlap]
+
+    @overload
+    def __call__(self, y: Numbers, *args: Options.args, **kwargs: Options.kwargs) -> Result: ...
+
+
+def for_each_sequence(method: Callable[Concatenate[Any, Numbers, Options], Result]) -> Method[Options, Result]:
+    """Give a method the type `Method`. It is not changed."""
+    return cast(Method[Options, Result], method)

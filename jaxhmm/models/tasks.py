@@ -1,20 +1,24 @@
-"""What a model does with one piece of data, a batch (B, T, ...): the hand-over to the engine."""
+"""What a model does with one piece of data, a batch (B, T, ...): the hand-over to a back end."""
 
-from collections.abc import Callable
+import dataclasses
+import functools
 from typing import TYPE_CHECKING, Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import ndtri
 
-from jaxhmm import checks, engine, parameters
+from jaxhmm import checks, parameters
+from jaxhmm.backends.scan import Backend, Operation, Vouched
+from jaxhmm.backends.tiled.deferred import Deferred
+from jaxhmm.backends.transforms import cotangent
 from jaxhmm.emissions import Emission
-from jaxhmm.engine.calls import Untimed
-from jaxhmm.engine.deferred import Deferred
-from jaxhmm.engine.rescaled import scan_domain
-from jaxhmm.models import pieces
+from jaxhmm.engine import sampling
+from jaxhmm.engine.dynamics import Dynamics
+from jaxhmm.engine.lattice import Expected, Lattice, Scores
+from jaxhmm.engine.results import Filter, Path
+from jaxhmm.inference import smoothing, uniforms, without_doubles
 from jaxhmm.models.data import Batch
 from jaxhmm.models.results import Counts, FilterState, Sample
 
@@ -31,7 +35,7 @@ def with_lags(emissions: Emission, batch: Batch) -> tuple[Batch, Array | None]:
         return batch, None
     past = jnp.full((rows, lags, *event), jnp.nan, batch.y.dtype) if batch.past is None else batch.past
     joined = jnp.concatenate([past, batch.y], 1)
-    ends = jnp.full(rows, length) if batch.lengths is None else batch.lengths
+    ends = jnp.full(rows, length, jnp.int32) if batch.lengths is None else batch.lengths
     windows = jnp.stack([joined[:, i : i + length] for i in range(lags + 1)], 2)
     return batch._replace(y=windows, past=None), jax.vmap(jax.lax.dynamic_slice_in_dim, (0, 0, None))(
         joined, ends, lags
@@ -59,78 +63,81 @@ def flat_scores(emissions: Emission, flat: Batch) -> Array:
     return scores if flat.allowed is None else scores + jnp.where(flat.allowed, 0, -jnp.inf).astype(scores.dtype)
 
 
-def align(dynamics: engine.Dynamics, steps: int) -> engine.Dynamics:
-    """`dynamics`, with this many matrices if they vary. Any that are added lie in padding."""
-    moves = dynamics.log_transitions
-    if moves.ndim == 2:
-        return dynamics
-    moves = moves[..., : max(steps, 0), :, :]
-    moves = jnp.pad(moves, [(0, 0)] * (moves.ndim - 3) + [(0, max(steps - moves.shape[-3], 0)), (0, 0), (0, 0)])
-    return eqx.tree_at(lambda x: x.log_transitions, dynamics, moves)
+def dynamics_for(model: "Model", batch: Batch) -> Dynamics:
+    return model.dynamics(blank_padding(batch).inputs)
 
 
-def hand_over(model: "Model", batch: Batch) -> tuple[engine.Dynamics, Array]:
-    """The engine's `dynamics` and `log_emissions`."""
-    return _dynamics(model, batch, 0), model.scores(batch)
-
-
-def _dynamics(model: "Model", batch: Batch, spare_matrices: int) -> engine.Dynamics:
-    return align(model.dynamics(blank_padding(batch).inputs), batch.y.shape[1] - 1 + spare_matrices)
-
-
-def _deferring(model: "Model", batch: Batch, spare_matrices: int = 0) -> tuple[engine.Dynamics, Any]:
-    """`hand_over`, with scores that are not kept: derivatives compute them anew, and an eager scan as it goes."""
-    dynamics, emissions = _dynamics(model, batch, spare_matrices), model.emissions
-    scores = jax.checkpoint(lambda: model.scores(batch))()
+def lattice(model: "Model", batch: Batch, dynamics: Dynamics, defer: bool = False, causal: bool = False) -> Lattice:
+    """What the engine reads. The scores are not kept: derivatives compute them anew, and with `defer` the scan may."""
+    emissions = model.emissions
+    scores: Any = jax.checkpoint(lambda: model.scores(batch))()
     scalars = not (emissions.event_shape or emissions.lags) and batch.inputs is None and batch.allowed is None
-    plain = not (model.varying or dynamics.in_progress) and scores.size and scores.dtype == batch.y.dtype
-    small = sum(x.size for x in parameters.floats(emissions)) <= FEW_PARAMETERS * model.num_states
-    if scan_domain.value == "linear" and scalars and plain and small:
-        return dynamics, Deferred(blank_padding(batch).y, lambda y: emissions.scores(y), model.num_states)
-    return dynamics, scores
+    plain = not (model.varying or dynamics.in_progress) and scores.dtype == batch.y.dtype
+    if (
+        defer
+        and scalars
+        and plain
+        and sum(x.size for x in parameters.floats(emissions)) <= FEW_PARAMETERS * model.num_states
+    ):
+        scores = Deferred(blank_padding(batch).y, lambda y: emissions.scores(y), model.num_states)
+    return parameters.cast(dynamics, scores.dtype).lattice(Scores(scores), batch.lengths, causal)
 
 
-def run(shared: tuple[Callable[..., Any], "Model", Any], batch: Batch) -> tuple[Any, None]:
-    """A task, in the widest float type of the model and the data."""
-    task, model, options = shared
-    model, batch = parameters.cast((model, batch), checks.float_type(batch.y, *parameters.floats(model)))
-    return task(model, batch, *options), None
+def counts_of(dynamics: Dynamics, found: Expected) -> tuple[Dynamics, Array]:
+    """How often each weight of `dynamics` is expected to be used in a batch, and the (B, T, K) posteriors."""
+    assert found.states is not None
+    zeros = jnp.zeros((*found.states.shape[:2], len(dynamics.log_initial)), found.states.dtype)
+    made, pull = jax.vjp(lambda dynamics, scores: dynamics.lattice(Scores(scores), None), dynamics, zeros)
+    return pull(Lattice(*cotangent(made, found), None))
 
 
-def infer(model: "Model", batch: Batch, function: Callable[..., Any]) -> Any:
-    """`function` is the engine's `log_prob`, `posterior` or `viterbi`."""
-    return pieces.in_turn(lambda piece: function(*_deferring(model, piece), piece.lengths), batch, model.shape)
+def infer(backend: Backend, model: "Model", batch: Batch, operation: Operation[Any]) -> Vouched[Any]:
+    """`operation` is the back end's `log_prob`, `posterior` or `viterbi`."""
+    found, exact = backend.run(operation, lattice(model, batch, dynamics_for(model, batch), backend.defers))
+    return present(model, operation, found), exact
 
 
-def filter(model: "Model", batch: Batch) -> engine.Filter:
-    found = engine.filter(*_deferring(model, batch, 1), batch.lengths, state=batch.extra)
-    return found._replace(state=Untimed(FilterState(found.state, with_lags(model.emissions, batch)[1])))
+def present(model: "Model", operation: Operation[Any], found: Any) -> Any:
+    return without_doubles(operation, found, model.num_states, model.stationary and bool(model.longest))
 
 
-def smooth(model: "Model", batch: Batch, lag: int) -> Array:
-    return engine.smooth(*hand_over(model, batch), batch.lengths, lag=lag)
+def filter(backend: Backend, model: "Model", batch: Batch) -> Vouched[Filter[FilterState]]:
+    given = lattice(model, batch, dynamics_for(model, batch), backend.defers, causal=True)
+    if batch.window is not None:
+        given = given._replace(weights=given.weights._replace(window=batch.window))
+    found, exact = backend.run(Backend.filter, given)
+    return Filter(*found[:3], FilterState(found.state, with_lags(model.emissions, batch)[1])), exact
 
 
-def sample_paths(model: "Model", batch: Batch, key: Array, samples: int) -> engine.Path:
-    """(B, T, samples). `batch.extra` numbers the sequences, so that pieces draw apart."""
-    dynamics, scores = hand_over(model, batch)
-    keys = jax.random.split(jax.random.fold_in(key, batch.extra[0]), samples)
-    return jax.vmap(lambda key: engine.sample_path(dynamics, key, scores, batch.lengths), out_axes=-1)(keys)
+def smooth(backend: Backend, model: "Model", batch: Batch, lag: int) -> Vouched[Array]:
+    return backend.run(smoothing(lag), lattice(model, batch, dynamics_for(model, batch), causal=True))
 
 
-def expected_counts(model: "Model", batch: Batch) -> Untimed:
-    def count(sequence: Batch) -> Counts:
-        one = jax.tree.map(lambda x: x[None], sequence)
-        dynamics, scores = hand_over(model, one)
-        found = jax.grad(lambda dynamics: engine.log_prob(dynamics, scores, one.lengths)[0])(dynamics)
-        moves = found.log_transitions.reshape(-1, model.num_states, model.num_states).sum(0)
-        return Counts(found.log_initial, moves, found.log_durations, found.log_tail)
+def sample_paths(backend: Backend, model: "Model", batch: Batch, key: Array, samples: int) -> Vouched[Path]:
+    """(B, T, samples)."""
+    (rows, length), given = batch.y.shape[:2], jax.lax.stop_gradient(lattice(model, batch, dynamics_for(model, batch)))
+    repeat = functools.partial(jnp.repeat, repeats=samples, axis=0)
+    weights = jax.tree.map(lambda x: repeat(x) if len(x) > 1 else x, given.weights)
+    scores, lengths = jax.tree.map(repeat, given[1:])
+    scores = scores._replace(uniforms=uniforms(key, batch.serial, samples, length, scores.emissions.dtype))
+    found, exact = backend.run(Backend.sample_path, Lattice(weights, scores, lengths))
+    found = present(model, Backend.sample_path, found)
+    return jax.tree.map(lambda x: x.reshape(rows, samples, length).swapaxes(1, 2), found), exact
 
-    return Untimed(jax.vmap(count)(batch))
+
+def expected_counts(backend: Backend, model: "Model", batch: Batch) -> Vouched[Counts]:
+    def count(sequence: Batch, found: Expected) -> Counts:
+        sequence, found = jax.tree.map(lambda x: x[None], (sequence, found))
+        counts = counts_of(dynamics_for(model, sequence), found)[0]
+        moves = counts.log_transitions.reshape(-1, model.num_states, model.num_states).sum(0)
+        return Counts(counts.log_initial, moves, counts.log_durations, counts.log_tail)
+
+    found, exact = backend.run(Backend.counts, lattice(model, batch, dynamics_for(model, batch)))
+    return jax.vmap(count)(batch, found), exact
 
 
-def residuals(model: "Model", batch: Batch) -> Array:
-    emissions, predicted = model.emissions, filter(model, batch).predicted
+def residuals(backend: Backend, model: "Model", batch: Batch) -> Vouched[Array]:
+    emissions, ((_, _, predicted, _), exact) = model.emissions, filter(backend, model, batch)
     flat = flatten(emissions, batch)
     y, seen, bad = emissions.observed(flat.y)
     event = (1,) * len(emissions.event_shape)
@@ -138,15 +145,17 @@ def residuals(model: "Model", batch: Batch) -> Array:
     below, above = ((weights * tail).sum(1) for tail in emissions.tails(y, flat.inputs))
     found = jnp.where(below < above, ndtri(below), -ndtri(above))
     usable = (seen & ~bad).reshape(-1, *event) & (weights.sum(1) > 0)
-    return jnp.where(usable & ~emissions.is_missing(batch.y).reshape(found.shape), found, jnp.nan).reshape(
-        batch.y.shape
-    )
+    found = jnp.where(usable & ~emissions.is_missing(batch.y).reshape(found.shape), found, jnp.nan)
+    return found.reshape(batch.y.shape), exact
 
 
 def sample(model: "Model", key: Array, length: int, inputs: Array | None) -> Sample:
     hidden_key, emission_key = jax.random.split(key)
-    inputs = parameters.cast(inputs, model.dtype)
-    states = engine.sample(align(model.dynamics(inputs), length - 1), hidden_key, length)
+    model, inputs = parameters.cast((model, inputs), checks.float_type(*parameters.floats((model, inputs))))
+    dynamics = model.dynamics(inputs)
+    if model.varying:
+        dynamics = dataclasses.replace(dynamics, log_transitions=dynamics.log_transitions[: max(length - 1, 0)])
+    states = sampling.sample(dynamics, hidden_key, length)
     y = model.emissions.sample(emission_key, jnp.maximum(states, 0), inputs)
     ended = (states < 0).reshape(length, *(1,) * (y.ndim - 1))
     return Sample(states, jnp.where(ended, jnp.nan if jnp.issubdtype(y.dtype, jnp.floating) else -1, y))

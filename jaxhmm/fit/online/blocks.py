@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxhmm import engine
+from jaxhmm import inference
 from jaxhmm.engine import logspace
 from jaxhmm.fit import steps
 from jaxhmm.fit.online import learner, stream
@@ -20,11 +20,19 @@ from jaxhmm.models import Model, tasks
 from jaxhmm.models.data import Batch
 
 
+class Pending(NamedTuple):
+    """Positions of S streams, time first."""
+
+    rows: Batch
+    active: Array  # (T, S) False in padding
+    plan: Plan
+
+
 class Blocks(NamedTuple):
     """What a learner keeps of its S streams, in place of a `Stream` for each."""
 
     window: Array  # (S, 1, K) the filter's state before the unfinished block
-    pending: tuple[Batch, Plan]  # that block so far, time first
+    pending: Pending  # that block so far
     summary: Summary
     mean: Array
 
@@ -41,7 +49,7 @@ def start(model: Model, log_initial: Array, like: Batch, streams: int, size: int
         Sums(jnp.zeros((states, states), dtype), weight, statistics),
     )
     summary = Summary(sums, jnp.zeros(states, dtype), zero, jnp.zeros((), dtype))
-    pending = rows._replace(lengths=jnp.zeros((size, streams), bool)), plan
+    pending = Pending(rows, jnp.zeros((size, streams), bool), plan)
     return Blocks(jnp.broadcast_to(log_initial, (streams, 1, states)), pending, summary, zero)
 
 
@@ -54,24 +62,25 @@ def scan(
     plan = schedule.plan(clock, ahead, ahead <= taken[None], None if sizes is None else sizes.T, batch.y.dtype)
     if batch.allowed is None:
         batch = batch._replace(allowed=jnp.ones((*batch.y.shape[:3], learners.model.initial.shape[-1]), bool))
-    if learners.streams.pending[0].inputs is None:
+    if learners.streams.pending.rows.inputs is None:
         batch = batch._replace(inputs=None)
-    rows = batch.map_positions(lambda x: x.swapaxes(1, 2))._replace(lengths=ahead[None] <= batch.lengths[:, None])
+    rows = batch.map_positions(lambda x: x.swapaxes(1, 2))._replace(lengths=None)
+    chunk = Pending(rows, ahead[None] <= batch.lengths[:, None], jax.tree.map(jnp.transpose, plan))
     arrays, rest = eqx.partition(learners, eqx.is_array)
 
     def one(arguments: Any) -> Any:
         return _scan_one(rest, options, size, *arguments)
 
-    arrays, found = lax.map(one, (arrays, (rows, jax.tree.map(jnp.transpose, plan)), clock.phase, taken))
+    arrays, found = lax.map(one, (arrays, chunk, clock.phase, taken))
     log_probs, laws = jax.tree.map(lambda x: x.swapaxes(1, 2).reshape(-1, x.shape[1], *x.shape[3:]), found[:2])
     history = found.history and eqx.combine(found.history, rest.model)
     return eqx.combine(arrays, rest), clock.after(taken, size), Steps(log_probs, laws, history)
 
 
 def _scan_one(
-    rest: Learner, options: Options, size: int, arrays: Learner, chunk: Any, phase: Array, taken: Array
+    rest: Learner, options: Options, size: int, arrays: Learner, chunk: Pending, phase: Array, taken: Array
 ) -> Any:
-    length = len(chunk[0].y)
+    length = len(chunk.active)
     count = -(-length // size) + 1
 
     def join(pending: Array, new: Array) -> Array:
@@ -79,9 +88,8 @@ def _scan_one(
         return lax.dynamic_update_slice_in_dim(whole, new, phase, 0).reshape(count, size, *pending.shape[1:])
 
     def block(arrays: Learner, inputs: Any) -> Any:
-        (rows, plan), filled = inputs
-        current = eqx.combine(arrays, rest)
-        active = rows.lengths.T
+        (rows, active, plan), filled = inputs
+        current, active = eqx.combine(arrays, rest), active.T
         flat = rows.map_positions(lambda x: x.swapaxes(0, 1).reshape(-1, *x.shape[2:]))
         used = active.reshape(-1, *(1,) * (flat.y.ndim - 1))
         inputs = None if flat.inputs is None else jnp.where(active.reshape(-1, 1), flat.inputs, 0)
@@ -89,7 +97,9 @@ def _scan_one(
         scores = tasks.flat_scores(current.model.emissions, flat).reshape(*active.shape, -1)
         impossible = (scores == -jnp.inf).all(-1)
         scores = jnp.where(impossible[..., None], 0, scores)
-        found = engine.filter(current.model.dynamics(), scores, state=current.streams.window)
+        found = inference.filter(
+            current.model.dynamics(), scores, state=current.streams.window, backend=options.backend
+        )
 
         def learn() -> Learner:
             return eqx.filter(
@@ -105,7 +115,7 @@ def _scan_one(
         return after, Steps(log_probs.T, laws, history)
 
     joined = jax.tree.map(join, arrays.streams.pending, chunk)
-    arrays, found = lax.scan(block, arrays, (joined, phase + taken - size * jnp.arange(count)))
+    arrays, found = lax.scan(block, arrays, (joined, phase + taken - size * jnp.arange(count, dtype=jnp.int32)))
     pending = jax.tree.map(lambda x: x[(phase + taken) // size], joined)
     found = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x.reshape(-1, *x.shape[2:]), phase, length), found)
     return arrays._replace(streams=arrays.streams._replace(pending=pending)), found
@@ -120,8 +130,10 @@ def _learn(
 
     def total(log_transitions: Array, scores: Array) -> Array:
         def one(window: Array, scores: Array) -> Array:
-            return engine.log_prob(
-                dataclasses.replace(dynamics, log_initial=window[0], log_transitions=log_transitions), scores
+            return inference.log_prob(
+                dataclasses.replace(dynamics, log_initial=window[0], log_transitions=log_transitions),
+                scores,
+                backend=options.backend,
             )
 
         return jax.vmap(one)(before, scores).sum()
@@ -136,11 +148,11 @@ def _learn(
     step = uniform * deviations.mean(0)
     spread = old.spread + uniform * (streams * jnp.square(deviations).mean(0) - old.spread) - streams * step**2
     summary = Summary(sums, old.unfinished, jnp.maximum(spread, 0), streams * rate / size)
-    new, _ = learner.maximise(
-        model, summary, Plan(rate / size, averaging, uniform, plan.maximise[-1]), streams, options
-    )
+    last = Plan(rate / size, averaging, plan.uniform[-1], plan.maximise[-1])
+    new, _ = learner.maximise(model, summary, last, streams, options)
+    record = current.record and learner.remember(current.record, model.emissions, summary, last)
     sums = sums._replace(statistics=model.emissions.rebase(sums.weight, sums.statistics, new.emissions))
 
     window = jnp.where((window == -jnp.inf).all(-1, keepdims=True), dynamics.log_initial[None, None], window)
     average = current.average and learner.average(new, current.average, averaging, options.free)
-    return Learner(new, None, average, Blocks(window, pending, summary._replace(sums=sums), mean + step))
+    return Learner(new, None, average, Blocks(window, pending, summary._replace(sums=sums), mean + step), record)

@@ -1,20 +1,41 @@
-"""The M-step of online EM, and the averaging of its results."""
+"""The M-step of online EM, and the estimates that average over its steps."""
 
+import functools
+import os
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxhmm import parameters
+from jaxhmm.backends.scan import Backend
+from jaxhmm.backends.tiled.backend import Tiled
+from jaxhmm.backends.tiled.loops import PLAIN, Loops
+from jaxhmm.emissions import Emission
+from jaxhmm.engine import logspace
 from jaxhmm.fit import steps
 from jaxhmm.fit.online import processes, stream
-from jaxhmm.fit.online.schedule import Plan
+from jaxhmm.fit.online.schedule import Average, Plan
 from jaxhmm.fit.online.stream import Stream, Summary
 from jaxhmm.models import HSMM, Model
 
+POWER = float(os.environ.get("POWER", 2))
 ENOUGH = 3  # recent observations that a state needs before its emissions move
 RARE = 0.01  # recent occurrences below which an event's chance is not lowered further
+
+
+class Record(NamedTuple):
+    """The summaries so far, averaged. Its M-step is the default estimate.
+
+    An average of parameters would not do: while a state is away for longer than the running statistics remember,
+    its row of transitions is fitted to noise. In an average of counts, that time simply adds nothing to the row.
+    """
+
+    emissions: Any  # to which the statistics are relative
+    summary: Summary
+    time: Array  # the step up to which it goes
 
 
 class Learner(NamedTuple):
@@ -22,21 +43,31 @@ class Learner(NamedTuple):
 
     model: Any  # the newest parameters
     process: Any  # derived from them, where that is costly
-    average: Any  # the average, and what rounding has kept out of it; or None
+    average: Any  # the parameters' average, and what rounding has kept out of it; or None
     streams: Any  # a stack of Stream, or Blocks
+    record: Record | None = None
 
 
 class Options(NamedTuple):
     free: Any
     hold_unvisited: bool
-    sparse_updates: bool  # whether most steps have no M-step
-    filter: bool
-    history: bool
+    sparse_updates: bool = False  # whether most steps have no M-step
+    filter: bool = False
+    history: bool = False
+    backend: Backend = Backend()
+
+    @property
+    def loops(self) -> Loops:
+        return self.backend.loops if isinstance(self.backend, Tiled) else PLAIN
 
 
-def start(model: Model, streams: Any, average: bool) -> Learner:
-    error = parameters.map_parameters(lambda _, __, x: jnp.zeros_like(x), model)
-    return Learner(model, _derive(model), (model, error) if average else None, streams)
+def start(model: Model, streams: Any, average: Average) -> Learner:
+    learner = Learner(model, _derive(model), None, streams)
+    if average is True:
+        nothing = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(lambda: _summary(learner)[0]))
+        return learner._replace(record=Record(model.emissions, nothing, jnp.zeros((), model.dtype)))
+    error = parameters.map_parameters(lambda _, x: jnp.zeros_like(x), model)
+    return learner if average is False else learner._replace(average=(model, error))
 
 
 def maximise(model: Model, summary: Summary, plan: Plan, streams: int, options: Options) -> tuple[Model, Any]:
@@ -44,7 +75,7 @@ def maximise(model: Model, summary: Summary, plan: Plan, streams: int, options: 
     enough = _enough(model, plan.step_size) if options.hold_unvisited else 0.0
     new, _ = steps.m_step(model, _totals(model, summary), options.free, summary.spread / streams, enough)
 
-    def settle(rule: Any, _: Any, old: Array, new: Array, free: Any) -> Array:
+    def settle(rule: Any, old: Array, new: Array, free: Any) -> Array:
         if free is not False and options.hold_unvisited:
             new = rule.keep_possible(old, new, RARE / streams * plan.step_size, free)
         return old if free is False else jnp.where(plan.maximise, new, old)
@@ -68,16 +99,49 @@ def average(model: Model, running: tuple[Model, Model], share: Array, free: Any)
     return mean, error
 
 
+def is_due(time: Array, plan: Plan) -> Array:
+    """Whether to add to a record that goes up to `time`. The summary remembers over 4 times as far back as that."""
+    now = logspace.divide(1, plan.uniform)
+    return plan.maximise & (16 * jnp.square(now - time) >= now)
+
+
+def remember(record: Record, emissions: Emission, summary: Summary, plan: Plan) -> Record:
+    """The record with a summary added, whose statistics are relative to `emissions`."""
+    now, sums = logspace.divide(1, plan.uniform), record.summary.sums
+    share = -jnp.expm1(POWER * logspace.log_complement(jnp.minimum((now - record.time) * plan.uniform, 1)))
+    old = record.summary._replace(sums=sums._replace(statistics=record.emissions.rebase(*sums[1:], emissions)))
+    new = Record(emissions, jax.tree.map(lambda old, new: old + share * (new - old), old, summary), now)
+    due = is_due(record.time, plan)
+    return jax.tree.map(lambda new, old: jnp.where(due, new, old) if eqx.is_array(new) else new, new, record)
+
+
+def estimate(learner: Learner, options: Options) -> tuple[Model, Array, Array]:
+    """The M-step of the record, and which of its states are unvisited and which collapsed."""
+    assert learner.record is not None
+    (emissions, summary, time), streams = learner.record, _summary(learner)[1]
+    step_size = 1 / jnp.maximum(time, 1)
+    plan = Plan(step_size, step_size, step_size, time > 0)
+    model, _ = maximise(learner.model.edit(emissions=emissions), summary, plan, streams, options)
+    return model, *_degenerate(model, summary._replace(newest=streams * step_size), streams)
+
+
 def summarise(learner: Learner) -> tuple[steps.Totals, Array, Array]:
-    """The statistics, and which states are unvisited and which collapsed."""
-    model = learner.model
-    if isinstance(learner.streams, Stream):
-        each = jax.vmap(stream.summarise, (None, 0))(processes.of(model), learner.streams)
-        summary, streams = jax.tree.map(lambda x: x.sum(0), each), len(learner.streams.started)
-    else:
-        summary, streams = learner.streams.summary, len(learner.streams.window)
+    """The running statistics, and which states are unvisited and which collapsed."""
+    summary, streams = _summary(learner)
+    return _totals(learner.model, summary), *_degenerate(learner.model, summary, streams)
+
+
+def _summary(learner: Learner) -> tuple[Summary, int]:
+    """The sum over the streams, and their number."""
+    if not isinstance(learner.streams, Stream):
+        return learner.streams.summary, len(learner.streams.window)
+    each = jax.vmap(functools.partial(stream.summarise, PLAIN, processes.of(learner.model)))(learner.streams)
+    return jax.tree.map(lambda x: x.sum(0), each), len(learner.streams.started)
+
+
+def _degenerate(model: Model, summary: Summary, streams: int) -> tuple[Array, Array]:
     unvisited = summary.sums.weight <= _enough(model, summary.newest / streams)
-    return _totals(model, summary), unvisited, model.emissions.floored(1.01 * summary.spread / streams)[1]
+    return unvisited, model.emissions.floored(1.01 * summary.spread / streams)[1]
 
 
 def _totals(model: Model, summary: Summary) -> steps.Totals:

@@ -4,7 +4,7 @@ Online EM conditions on the current *position* of the process: its state for an 
 of elapsed time and state for an HSMM.
 """
 
-from collections.abc import Callable
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -12,20 +12,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxhmm.engine import Dynamics, logspace
-from jaxhmm.engine.loops import fastest, same
+from jaxhmm.backends.tiled.loops import Loops, same
+from jaxhmm.engine import forward, logspace
+from jaxhmm.engine.dynamics import Dynamics
+from jaxhmm.engine.forward import Kernel
+from jaxhmm.engine.lattice import Scores, Weights
 from jaxhmm.models import HSMM, Model
-
-MOST_POSITIONS = 4096  # the statistics of an HSMM grow as the square of states times durations
 
 
 class Step(NamedTuple):
     """An observation whose probability is evidence * exp(peak). If `peak` is -inf, it was taken as missing."""
 
-    belief: Any
+    belief: Any  # the filter phi
     peak: Array
     evidence: Array
-    carry: Callable[[Array], Array]  # statistics given the last position, to those given the new one
+    kernel: Any  # the backward kernel r: the last position given the new one
     moves: Any  # the moves that this step made, given the new position
 
 
@@ -48,34 +49,38 @@ class Markov(NamedTuple):
         zeros = jnp.zeros_like(self.initial)
         return (zeros,) * 3 if window is None else (jnp.exp(window[0]), jnp.exp(window[0]), zeros)
 
-    def filter(self, belief: tuple[Array, ...]) -> Array:
+    def filter(self, loops: Loops, belief: tuple[Array, ...]) -> Array:
         return belief[0]
 
-    def guess(self, belief: tuple[Array, ...]) -> tuple[Prediction, Array]:
+    def guess(self, loops: Loops, belief: tuple[Array, ...]) -> tuple[Prediction, Array]:
         """A prediction without logarithms, and whether it may have lost something to underflow."""
         joint = belief[0][:, None] * self.transitions
-        total = fastest().sum(same, joint)
+        total = loops.sum(same, joint)
         info = jnp.finfo(total.dtype)
-        return Prediction(joint, total, jnp.zeros_like(total)), fastest().max(jnp.negative, total) > -(info.tiny**0.5)
+        return Prediction(joint, total, jnp.zeros_like(total)), loops.max(jnp.negative, total) > -(info.tiny**0.5)
 
-    def predict(self, belief: tuple[Array, ...], started: Array) -> Prediction:
+    def predict(self, loops: Loops, belief: tuple[Array, ...], started: Array) -> Prediction:
         """The exact prediction, in which each column is scaled by its own best source."""
-        loops, (_, mantissa, scale) = fastest(), belief
+        _, mantissa, scale = belief
         sources = (logspace.log(mantissa) + scale)[:, None] + logspace.log(self.transitions)
         shift = lax.stop_gradient(loops.max(same, sources))
         joint = jnp.exp(sources - logspace.finite(shift)[None])
         first = logspace.log(self.initial)
         return Prediction(joint, jnp.where(started, loops.sum(same, joint), 1), jnp.where(started, shift, first))
 
-    def step(self, belief: Any, started: Array, scores: Array, prediction: Prediction) -> Step:
+    def step(self, loops: Loops, belief: Any, started: Array, scores: Array, prediction: Prediction) -> Step:
         joint, total, shift = prediction
         kernel = joint * logspace.divide(1, total)[None]
-        peak, gain = _gain(shift, scores)
+        peak, gain = _gain(loops, shift, scores)
         terms = total * jnp.exp(shift + gain)
-        evidence = fastest().sum(same, terms)
+        evidence = loops.sum(same, terms)
         norm = logspace.divide(1, evidence)
         moves = jnp.where(np.eye(len(total), dtype=bool)[:, None, :], kernel.T[:, :, None], 0)
-        return Step((terms * norm, total * norm, shift + gain), peak, evidence, lambda sums: _mix(kernel, sums), moves)
+        return Step((terms * norm, total * norm, shift + gain), peak, evidence, kernel, moves)
+
+    def carry(self, loops: Loops, kernel: Array, sums: Array) -> Array:
+        """Statistics given the last position, to those given the new one."""
+        return _mix(loops, kernel, sums)
 
     def counts(self, model: Model, moves: Array, unfinished: Array) -> Dynamics:
         return Dynamics(jnp.zeros_like(self.initial), moves)
@@ -95,52 +100,43 @@ class SemiMarkov(NamedTuple):
         staying = (
             jnp.full_like(dynamics.log_initial, -jnp.inf) if dynamics.log_tail is None else dynamics.log_tail[:, 1]
         )
-        return cls(*dynamics.without_empty_visits(), *dynamics.duration_weights(dynamics.longest), staying)
+        return cls(*dynamics.without_empty_visits(), *dynamics.duration_weights(), staying)
 
     def start(self, window: Array | None) -> Array:
         """The belief is the engine's window: the log-weights of the open segments, without their durations."""
         return jnp.full_like(self.ending, -jnp.inf) if window is None else window
 
-    def filter(self, window: Array) -> Array:
-        return _log_sum((window + self.lasting).ravel())[1].reshape(window.shape)
+    def filter(self, loops: Loops, window: Array) -> Array:
+        return _log_sum(loops, (window + self.lasting).ravel())[1].reshape(window.shape)
 
-    def predict(self, window: Array, started: Array) -> None:
+    def predict(self, loops: Loops, window: Array, started: Array) -> None:
         """There is no shortcut to choose, so `step` does it all."""
 
-    def step(self, window: Array, started: Array, scores: Array, prediction: None) -> Step:
-        loops = fastest()
-        ends, by_age = _log_sum(window + self.ending)
-        starts, by_state = _log_sum(ends[:, None] + self.transitions)
-        aged = jnp.concatenate([jnp.where(started, starts, self.initial)[None], window[:-1]])
-        oldest, (arrived, stayed) = _log_sum(jnp.stack([aged[-1], window[-1] + self.staying]))
-
-        def age(entering: Array, older: Array, lingering: Array) -> Array:
-            rows = jnp.concatenate([entering[None], older])
-            last = _expand(arrived, entering.ndim) * rows[-1] + _expand(stayed, entering.ndim) * lingering
-            return jnp.concatenate([rows[:-1], last[None]])
-
-        def carry(sums: Array) -> Array:
-            ended = loops.sum(lambda row, share: _expand(share, row.ndim) * row, sums, by_age)
-            return age(_mix(by_state, ended), sums[:-1], sums[-1])
+    def step(self, loops: Loops, window: Array, started: Array, scores: Array, prediction: None) -> Step:
+        weights = Weights(self.initial, self.lasting, self.transitions, self.ending, self.lasting, self.staying)
+        after, kernel = forward.advance(weights, window, Scores(scores), functools.partial(_log_sum, loops))
+        after = jnp.where(started, after, forward.start(weights)[0])
+        kernel = kernel._replace(tail=jnp.where(started, kernel.tail, jnp.array([[0], [1]], window.dtype)))
+        assert kernel.age is not None
 
         def on_entry(moves: Array) -> Array:
-            return age(moves, jnp.zeros((len(window) - 1, *moves.shape), moves.dtype), jnp.zeros_like(moves))
+            return _aged(kernel, moves, jnp.zeros((len(window), *moves.shape), moves.dtype))
 
-        eye, nothing = (
-            jnp.eye(len(starts), dtype=window.dtype),
-            jnp.zeros((len(window) - 1, *by_state.shape), window.dtype),
-        )
+        eye = jnp.eye(len(scores), dtype=window.dtype)
         moves = (
             on_entry(jnp.where(started, 0, eye)),
-            on_entry(by_state.T[:, :, None] * eye[:, None, :]),
-            on_entry(by_state.T[:, None, :] * by_age[None]),
-            age(jnp.zeros_like(eye), nothing, eye),
+            on_entry(kernel.state.T[:, :, None] * eye[:, None, :]),
+            on_entry(kernel.state.T[:, None, :] * kernel.age[None]),
+            jnp.pad(kernel.tail[0][None, :, None] * eye[None], ((len(window) - 1, 0), (0, 0), (0, 0))),
         )
-        after = jnp.concatenate([aged[:-1], oldest[None]])
         predicted = loops.log_sum(same, after + self.lasting)
-        peak, gain = _gain(predicted, scores)
+        peak, gain = _gain(loops, predicted, scores)
         evidence = loops.sum(same, jnp.exp(predicted + gain))
-        return Step(after + (gain - logspace.finite(logspace.log(evidence)))[None], peak, evidence, carry, moves)
+        return Step(after + (gain - logspace.finite(logspace.log(evidence)))[None], peak, evidence, kernel, moves)
+
+    def carry(self, loops: Loops, kernel: Kernel, sums: Array) -> Array:
+        ended = loops.sum(lambda row, share: _expand(share, row.ndim) * row, sums, kernel.age)
+        return _aged(kernel, _mix(loops, kernel.state, ended), sums)
 
     def counts(self, model: Model, moves: Any, unfinished: Array) -> Dynamics:
         """Unfold empty visits, and share the `unfinished` segment among the durations that it could reach."""
@@ -153,34 +149,33 @@ Process = Any  # either of the two, each with its own kinds of belief and predic
 
 
 def of(model: Model) -> Process:
-    if not isinstance(model, HSMM):
-        return Markov(model.initial, model.transitions)
-    process = SemiMarkov.of(model.dynamics())
-    if process.ending.size > MOST_POSITIONS:
-        raise ValueError(
-            f"online EM takes an HSMM with states x longest duration up to {MOST_POSITIONS}, "
-            f"got {process.ending.size}; give the durations a geometric tail sooner"
-        )
-    return process
+    return SemiMarkov.of(model.dynamics()) if isinstance(model, HSMM) else Markov(model.initial, model.transitions)
 
 
-def _gain(predicted: Array, scores: Array) -> tuple[Array, Array]:
+def _aged(kernel: Kernel, entering: Array, sums: Array) -> Array:
+    """The rows of `sums` one step older, after those of the segments that are `entering`."""
+    assert kernel.tail is not None
+    rows = jnp.concatenate([entering[None], sums[:-1]])
+    last = _expand(kernel.tail[0], entering.ndim) * sums[-1] + _expand(kernel.tail[1], entering.ndim) * rows[-1]
+    return jnp.concatenate([rows[:-1], last[None]])
+
+
+def _gain(loops: Loops, predicted: Array, scores: Array) -> tuple[Array, Array]:
     """The best of `predicted + scores`, and the scores less that; or 0 in their place if none is possible."""
-    peak = lax.stop_gradient(fastest().max(jnp.add, predicted, scores))
+    peak = lax.stop_gradient(loops.max(jnp.add, predicted, scores))
     return peak, jnp.where(peak == -jnp.inf, 0, scores - logspace.finite(peak))
 
 
-def _log_sum(terms: Array) -> tuple[Array, Array]:
+def _log_sum(loops: Loops, terms: Array) -> tuple[Array, Array]:
     """The log-sum over rows, and each row's share of it."""
-    loops = fastest()
     shift = logspace.offset(loops.max(same, terms))
     linear = jnp.exp(terms - shift[None])
     total = loops.sum(same, linear)
     return logspace.log(total) + shift, linear * logspace.divide(1, total)[None]
 
 
-def _mix(kernel: Array, sums: Array) -> Array:
-    return fastest().sum(lambda row, shares: _expand(shares, sums.ndim) * row[None], sums, kernel)
+def _mix(loops: Loops, kernel: Array, sums: Array) -> Array:
+    return loops.sum(lambda row, shares: _expand(shares, sums.ndim) * row[None], sums, kernel)
 
 
 def _expand(x: Array, rank: int) -> Array:

@@ -9,15 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxhmm.engine import unrolling
-from jaxhmm.engine.fusion import CHUNK_BYTES, fuse_transformable
-from jaxhmm.engine.loops import fastest, same
+from jaxhmm.backends import unrolling
+from jaxhmm.backends.fusion import fuse_transformable
+from jaxhmm.backends.tiled.loops import same
+from jaxhmm.backends.tuning import CHUNK_BYTES, MOST_UNROLLED
 from jaxhmm.fit.online import learner, processes, stream
 from jaxhmm.fit.online.learner import Learner, Options
 from jaxhmm.fit.online.schedule import Clock, Plan, Schedule
 from jaxhmm.models.data import Batch
-
-MOST_UNROLLED = 2000  # operations in a step: about 3 states
 
 
 class Steps(NamedTuple):
@@ -41,7 +40,7 @@ def scan(
     length, dtype = batch.y.shape[2], batch.y.dtype
     (carry, masks), (rest, flags) = eqx.partition((learners, options), eqx.is_array)
 
-    def inputs(clock: Clock, start: Any, size: int) -> tuple[Batch, Plan]:
+    def inputs(clock: Clock, start: Any, size: int) -> tuple[Batch, Array, Plan]:
         """The `size` steps from `start`, time first. Working by such tiles keeps every array in the cache."""
         start, done = jnp.minimum(start, length - size), start  # the last tile overlaps the one before
         index = jnp.arange(size, dtype=jnp.int32) + start
@@ -51,10 +50,10 @@ def scan(
         )
         given = None if sizes is None else lax.dynamic_slice_in_dim(sizes, start, size, 1).T
         due = (index >= done)[:, None] & (index[:, None] < batch.lengths.max(1)[None])
-        return now._replace(lengths=active), schedule.plan(clock, index[:, None] + 1, due, given, dtype)
+        return now._replace(lengths=None), active, schedule.plan(clock, index[:, None] + 1, due, given, dtype)
 
     first = jax.tree.map(lambda x: x[0], inputs(clock, 0, 1))
-    run, outputs = _compile(functools.partial(_step, rest, flags), masks, carry, first)
+    run, outputs = _compile(functools.partial(_step, rest, flags), options.loops.fused, masks, carry, first)
     step_bytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves((first, outputs)))
     tiles = -(-length // max(CHUNK_BYTES // step_bytes, 32))
     size = -(-length // tiles)
@@ -69,7 +68,7 @@ def scan(
         begin = jnp.minimum(start, length - size)
 
         def write(whole: Array, part: Array) -> Array:
-            new = (jnp.arange(size) + begin >= start).reshape(1, size, *(1,) * (part.ndim - 2))
+            new = (jnp.arange(size, dtype=jnp.int32) + begin >= start).reshape(1, size, *(1,) * (part.ndim - 2))
             part = jnp.where(new, part, lax.dynamic_slice_in_dim(whole, begin, size, 1))
             return lax.dynamic_update_slice_in_dim(whole, part, begin, 1)
 
@@ -82,7 +81,9 @@ def scan(
     return eqx.combine(carry, rest), clock.after(batch.lengths.max(1), schedule.update_every), found
 
 
-def _compile(step: Callable[..., Any], masks: Any, carry: Learner, first: Any) -> tuple[Callable[..., Any], Steps]:
+def _compile(
+    step: Callable[..., Any], fused: bool, masks: Any, carry: Learner, first: Any
+) -> tuple[Callable[..., Any], Steps]:
     """The scan of `step` over a tile, unrolled if it is small enough, and the shapes of a step's outputs."""
     costs = []
 
@@ -99,18 +100,20 @@ def _compile(step: Callable[..., Any], masks: Any, carry: Learner, first: Any) -
 
     def unrolled(carry: Learner, inputs: Any, masks: Any) -> Any:
         carry = unrolling.scatter(carry._replace(streams=None), 1)._replace(streams=unrolling.scatter(carry.streams, 2))
-        inputs = unrolling.scatter(inputs[0], 3), unrolling.scatter(inputs[1], 2)
+        inputs = *unrolling.scatter(inputs[:2], 3), unrolling.scatter(inputs[2], 2)
         body = functools.partial(step, unrolling.unroll, unrolling.scatter(masks, 0))
         return unrolling.gather(lax.scan(body, carry, inputs))
 
     _, outputs = jax.eval_shape(functools.partial(step, weigh), masks, carry, first)
+    if not fused:
+        return jax.checkpoint(plain), outputs
     return fuse_transformable(unrolled if sum(costs) <= MOST_UNROLLED else plain, plain), outputs
 
 
 def _step(rest: Learner, flags: Options, form: Callable[..., Any], masks: Any, carry: Learner, inputs: Any) -> Any:
     """One step. `form` wraps each function of one learner or stream; `rest` and `flags` hold what is not an array."""
-    (model, process, average, streams), (now, plan) = carry, inputs
-    count = jax.tree.leaves(streams)[0].shape[1]
+    (model, process, average, streams, record), (now, active, plan) = carry, inputs
+    count, loops = jax.tree.leaves(streams)[0].shape[1], flags.loops
 
     def whole(model: Any) -> Any:
         return eqx.combine(model, rest.model)
@@ -118,15 +121,18 @@ def _step(rest: Learner, flags: Options, form: Callable[..., Any], masks: Any, c
     def per_stream(function: Callable[..., Any], shared: Any, *own: Any) -> Any:
         return jax.vmap(jax.vmap(form(function), (None, *(0,) * len(own))))(shared, *own)
 
-    def expect(shared: Any, before: stream.Stream, now: Batch, prediction: Any) -> Any:
+    def any_of(flags: Any) -> Array:
+        return loops.max(same, jax.tree.leaves(flags)[0].astype(jnp.float32)) > 0
+
+    def expect(shared: Any, before: stream.Stream, now: Batch, active: Array, prediction: Any) -> Any:
         model, plan = whole(shared[0]), shared[2]
         process = shared[1] or processes.of(model)
-        after, evidence = stream.advance(model, process, before, now, plan, prediction)
-        law = fastest().sum(same, jnp.atleast_2d(process.filter(after.belief))) if flags.filter else None
-        return after, evidence, law
+        after, evidence = stream.advance(loops, model, process, before, now, active, plan, prediction)
+        states = loops.sum(same, jnp.atleast_2d(process.filter(loops, after.belief))) if flags.filter else None
+        return after, evidence, states
 
     def summarise(shared: Any, one: stream.Stream) -> stream.Summary:
-        return stream.summarise(shared[1] or processes.of(shared[0]), one)
+        return stream.summarise(loops, shared[1] or processes.of(shared[0]), one)
 
     def maximise(model: Any, summary: stream.Summary, plan: Plan, masks: Any) -> Any:
         return eqx.filter(learner.maximise(whole(model), summary, plan, count, eqx.combine(masks, flags)), eqx.is_array)
@@ -134,26 +140,39 @@ def _step(rest: Learner, flags: Options, form: Callable[..., Any], masks: Any, c
     def rebase(models: Any, before: stream.Stream) -> stream.Stream:
         return stream.rebase(whole(models[0]).emissions, whole(models[1]).emissions, before)
 
+    def remember(record: Any, model: Any, summary: stream.Summary, plan: Plan) -> Any:
+        record = learner.remember(eqx.combine(record, rest.record), whole(model).emissions, summary, plan)
+        return eqx.filter(record, eqx.is_array)
+
     def update() -> Any:
         summaries = per_stream(summarise, (model, process), streams)
-        summary = jax.tree.map(lambda x: fastest().sum(same, x.swapaxes(0, 1)), summaries)
+        summary = jax.tree.map(lambda x: loops.sum(same, x.swapaxes(0, 1)), summaries)
         new, derived = jax.vmap(form(maximise), (0, 0, 0, None))(model, summary, plan, masks)
-        return new, derived, per_stream(rebase, (model, new), streams)
+        kept = record and lax.cond(
+            any_of(jax.vmap(form(learner.is_due))(record.time, plan)),
+            lambda: jax.vmap(form(remember))(record, model, summary, plan),
+            lambda: record,
+        )
+        return new, derived, per_stream(rebase, (model, new), streams), kept
+
+    def predict(model: Any, one: stream.Stream) -> Any:
+        return processes.of(model).predict(loops, one.belief, one.started)
 
     prediction = None
     if process is None:
-        guess, doubtful = per_stream(lambda model, one: processes.of(model).guess(one.belief), model, streams)
-        prediction = fastest().unless(
-            jax.tree.leaves(doubtful)[0],
-            lambda: guess,
-            lambda: per_stream(lambda model, one: processes.of(model).predict(one.belief, one.started), model, streams),
+        guess, doubtful = per_stream(lambda model, one: processes.of(model).guess(loops, one.belief), model, streams)
+        prediction = loops.unless(
+            jax.tree.leaves(doubtful)[0], lambda: guess, lambda: per_stream(predict, model, streams)
         )
-    streams, log_probs, filtered = per_stream(expect, (model, process, plan), streams, now, prediction)
+    streams, log_probs, filtered = per_stream(expect, (model, process, plan), streams, now, active, prediction)
     if flags.sparse_updates:
-        due = fastest().max(same, jax.tree.leaves(plan.maximise)[0].astype(jnp.float32)) > 0
-        model, process, streams = lax.cond(due, update, lambda: (model, process, streams))
+        model, process, streams, record = lax.cond(
+            any_of(plan.maximise), update, lambda: (model, process, streams, record)
+        )
     else:
-        model, process, streams = update()
+        model, process, streams, record = update()
     if average is not None:
         average = jax.vmap(form(functools.partial(learner.average, free=flags.free)))(model, average, plan.averaging)
-    return Learner(model, process, average, streams), Steps(log_probs, filtered, model if flags.history else None)
+    return Learner(model, process, average, streams, record), Steps(
+        log_probs, filtered, model if flags.history else None
+    )

@@ -1,6 +1,6 @@
 """What online EM does at each step, as a function of the step's number alone."""
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -11,6 +11,8 @@ from jaxhmm import checks
 
 WORD = 2**30
 DEFAULT_EXPONENT = -0.6
+
+Average = bool | int | Literal["parameters"]
 
 
 class Clock(NamedTuple):
@@ -42,14 +44,14 @@ class Schedule(eqx.Module):
 
     step_sizes: Any
     warmup: int
-    average: bool | int
+    average: Average
     update_every: int
     block: int = 1  # steps that the default step sizes count as one
 
     def __check_init__(self) -> None:
         for name, least in (("warmup", 0), ("update_every", 1), ("average", 1)):
             value = getattr(self, name)
-            if name != "average" or not isinstance(value, bool):
+            if name != "average" or not (isinstance(value, bool) or value == "parameters"):
                 checks.count(name, value, least)
                 checks.require(name, value, value < WORD, "be below 2**30")
         if not (self.step_sizes is None or callable(self.step_sizes) or np.ndim(self.step_sizes) <= 1):
@@ -72,7 +74,7 @@ class Schedule(eqx.Module):
             taken = arrays.where(arrays.asarray(clock.high) > 0, WORD, arrays.asarray(clock.low))
             if checks.is_concrete(taken, steps) and (needed := np.max(taken + steps)) > len(sizes):
                 raise ValueError(f"step_sizes must have one entry for each of the {needed} steps, got {len(sizes)}")
-            index = arrays.minimum(taken[..., None] + np.arange(length), len(sizes))
+            index = arrays.minimum(taken[..., None] + np.arange(length, dtype=np.int32)[None], len(sizes))
             sizes = arrays.append(sizes, np.nan)[index]
         sizes = checks.namespace(sizes).broadcast_to(sizes, shape).astype(dtype)
         good = ((sizes >= 0) & (sizes <= 1)) | checks.in_padding(steps, length)
@@ -85,7 +87,7 @@ class Schedule(eqx.Module):
         exact = jnp.where(clock.high > 0, WORD, clock.low)[None] + ahead  # t, as long as it is below 2**30
         sizes = jnp.exp(DEFAULT_EXPONENT * jnp.log(t / self.block)) / self.block if sizes is None else sizes
         sizes = jnp.where(exact <= max(self.warmup, self.block), 1 / t, sizes)
-        if isinstance(self.average, bool):
+        if isinstance(self.average, bool | str):
             averaging = 2 / (t + 1)
         else:
             since = jnp.where(exact < WORD, (exact - self.average).astype(dtype), t - self.average)

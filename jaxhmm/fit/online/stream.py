@@ -1,4 +1,12 @@
-"""The E-step of online EM: a filter, and the expected statistics given each position that the process may be in."""
+"""The E-step of online EM (Cappé 2011): a filter, and the expected statistics given each state that it may be in.
+
+With the step size gamma, the sufficient statistics s, and the backward kernel r(i | k) = P(X_t-1 = i | X_t = k, y):
+
+    phi_t(k) ~ sum_i phi_t-1(i) q(i, k) g(k, y_t)
+    rho_t(k) = sum_i (gamma_t s(i, k, y_t) + (1 - gamma_t) rho_t-1(i)) r(i | k)
+
+The M-step is that of batch EM, on the summary sum_k rho_t(k) phi_t(k).
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,9 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxhmm.backends.tiled.loops import PLAIN, Loops, same
 from jaxhmm.emissions import Emission
 from jaxhmm.engine import logspace
-from jaxhmm.engine.loops import fastest, same
 from jaxhmm.fit.online.processes import Process
 from jaxhmm.fit.online.schedule import Plan
 from jaxhmm.fit.steps import emission_totals
@@ -29,9 +37,9 @@ class Sums(NamedTuple):
 class Stream(NamedTuple):
     """All that is kept of one stream's past."""
 
-    belief: Any  # the process's form of the filter
+    belief: Any  # phi, in the process's own form
     started: Array
-    sums: Sums  # given each position, along their first axes
+    sums: Sums  # rho: given each position, along their first axes
     newest: Array  # the weight of the last observation in the sums
     mean: Array
     spread: Array
@@ -55,8 +63,8 @@ def start(model: Model, process: Process, like: Batch, window: Array | None) -> 
     dtype, belief, no = model.initial.dtype, process.start(window), jnp.array(False)
 
     def fresh() -> Sums:
-        moves = process.step(belief, no, model.initial, process.predict(belief, no)).moves
-        return Sums(moves, *_emitted(model.emissions, like, no, process.filter(belief).shape))
+        moves = process.step(PLAIN, belief, no, model.initial, process.predict(PLAIN, belief, no)).moves
+        return Sums(moves, *_emitted(model.emissions, like, no, process.filter(PLAIN, belief).shape))
 
     sums = jax.tree.map(lambda x: jnp.zeros(x.shape, dtype), jax.eval_shape(fresh))
     zero = jnp.zeros(model.emissions.event_shape, dtype)
@@ -64,16 +72,15 @@ def start(model: Model, process: Process, like: Batch, window: Array | None) -> 
 
 
 def advance(
-    model: Model, process: Process, stream: Stream, now: Batch, plan: Plan, prediction: Any
+    loops: Loops, model: Model, process: Process, stream: Stream, now: Batch, active: Array, plan: Plan, prediction: Any
 ) -> tuple[Stream, Evidence]:
-    """Take in one observation. `now` has N = 1, and its `lengths` is False in padding."""
-    active = now.lengths
+    """Take in one observation, unless it is padding, which is not `active`. `now` has N = 1."""
     scores = tasks.flat_scores(model.emissions, now)[0]
-    step = process.step(stream.belief, stream.started, scores, prediction)
+    step = process.step(loops, stream.belief, stream.started, scores, prediction)
 
-    def blend(old: Array, new: Array) -> Array:
-        carried = jnp.where(active, step.carry(old), old)
-        return carried + plan.step_size * (new - carried)
+    def blend(rho: Array, s: Array) -> Array:
+        carried = jnp.where(active, process.carry(loops, step.kernel, rho), rho)
+        return carried + plan.step_size * (s - carried)
 
     moves = jax.tree.map(lambda x: jnp.where(active, x, 0), step.moves)
     fresh = Sums(
@@ -89,7 +96,7 @@ def advance(
         (1 - plan.uniform) * (stream.spread + plan.uniform * deviation**2),
     )
     # A maximum may pass over a NaN score, but this sum does not.
-    poison = jnp.where(jnp.isnan(fastest().sum(same, scores)), jnp.nan, step.peak)
+    poison = jnp.where(jnp.isnan(loops.sum(same, scores)), jnp.nan, step.peak)
     return after, Evidence(jnp.where(active, step.evidence, 1), jnp.where(active, poison, 0))
 
 
@@ -108,13 +115,13 @@ class Summary(NamedTuple):
     newest: Array
 
 
-def summarise(process: Process, stream: Stream) -> Summary:
-    law = process.filter(stream.belief)
+def summarise(loops: Loops, process: Process, stream: Stream) -> Summary:
+    phi = process.filter(loops, stream.belief)
 
     def expect(sums: Array) -> Array:
-        return fastest().sum(jnp.multiply, sums.reshape(law.size, *sums.shape[law.ndim :]), law.ravel())
+        return loops.sum(jnp.multiply, sums.reshape(phi.size, *sums.shape[phi.ndim :]), phi.ravel())
 
-    return Summary(jax.tree.map(expect, stream.sums), stream.newest * law, stream.spread, stream.newest)
+    return Summary(jax.tree.map(expect, stream.sums), stream.newest * phi, stream.spread, stream.newest)
 
 
 def rebase(old: Emission, new: Emission, stream: Stream) -> Stream:

@@ -1,0 +1,78 @@
+"""Ways to run the engine on a batch, and the one place that chooses among them."""
+
+import collections
+from collections.abc import Hashable
+from typing import Any, Literal, NamedTuple
+
+import jax
+
+from jaxhmm.backends import tuning
+from jaxhmm.backends.cpu import Cpu
+from jaxhmm.backends.gpu import Gpu
+from jaxhmm.backends.job import Job, power_of_two
+from jaxhmm.backends.scan import Backend, padded_length
+from jaxhmm.backends.tiled.backend import Tiled
+
+Name = Literal["auto", "scan", "cpu", "gpu"]
+
+_spent: collections.Counter[Hashable] = collections.Counter()  # counted seconds of the plain scan, on each kind of job
+_exact: set[tuple[int, int]] = set()  # the shapes that have been compiled without padding
+
+
+class Request(NamedTuple):
+    """What the user asked for, and where the data lie."""
+
+    backend: Name | Backend
+    on_cpu: bool
+
+
+def request(backend: Name | Backend, *arrays: Any) -> Request:
+    """The data lie where the first JAX array among `arrays` does, or else on the default device."""
+    if not isinstance(backend, Backend) and backend not in ("auto", "scan", "cpu", "gpu"):
+        raise ValueError(f'backend must be "auto", "scan", "cpu" or "gpu", got {backend!r}')
+    placed = (x for x in arrays if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer))
+    device = next((next(iter(x.sharding.device_set)) for x in placed), jax.default_device.value)
+    return Request(backend, (getattr(device, "platform", device) or jax.default_backend()) == "cpu")
+
+
+def tuned(asked: Request) -> Backend:
+    """The back end that was named, or else the fastest on the device."""
+    if isinstance(asked.backend, Backend):
+        return asked.backend
+    if asked.backend == "scan":
+        return Backend(asked.on_cpu)
+    if asked.backend == "gpu" or (asked.backend == "auto" and not asked.on_cpu):
+        return Gpu()
+    # The rescaled scans may overflow where they do not vouch for a result, which JAX's debugging would report.
+    return Cpu(rescaled=not (jax.debug_nans.value or jax.debug_infs.value))
+
+
+def choose(asked: Request, job: Job, task: Hashable = None, runs: float = 0) -> Backend:
+    """The back end for a job: the plain scan, until it would have cost more than compiling the tuned one does.
+
+    Args:
+        task: What is to be done. The plain scan's work on it adds up over calls. None is for a traced call.
+        runs: How many more times the job is expected to run, if that is known.
+    """
+    if asked.backend != "auto" or not asked.on_cpu:  # on an accelerator, the plain scan's steps take microseconds each
+        return tuned(asked)
+    runs = max(runs, tuning.RUNS_OF_A_BATCH if job.rows > tuning.ROWS_IN_TURN else tuning.RUNS_OF_A_SEQUENCE)
+    seconds, budget = tuning.plain_seconds(job), tuning.TUNED_COMPILATION[bool(job.longest)]
+    if task is None:
+        return tuned(asked) if seconds * tuning.RUNS_WHEN_TRACED > budget else Backend(on_cpu=True)
+    kind = task, power_of_two(job.rows), padded_length(job.length), tuning.padded_states(job.states), job.longest
+    if _spent[kind] + runs * seconds > budget:
+        _spent[kind] = budget + 1  # the tuned program is paid for
+        return tuned(asked)
+    _spent[kind] += seconds
+    return Backend(on_cpu=True)
+
+
+def plan(backend: Backend, job: Job, workers: int, exact: bool = True) -> tuple[int, int]:
+    """The rows and the length of a job's pieces. Only the first few large shapes that may be `exact` go unpadded."""
+    exact &= isinstance(backend, Tiled) and job.rows * job.length > tuning.LEAST_EXACT
+    if exact and len(_exact) < tuning.EXACT_SHAPES:
+        _exact.add((job.rows, job.length))
+    if not (exact and (job.rows, job.length) in _exact):
+        job = job._replace(rows=power_of_two(job.rows), length=padded_length(job.length))
+    return backend.plan(job, workers)

@@ -1,0 +1,134 @@
+"""The most probable segmentation: a scan of maxima, then a walk back along it.
+
+A maximum needs no exponential, so blocks would save little. The window is a ring, with the tail apart.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxhmm.backends.tiled import spans
+from jaxhmm.backends.tiled.loops import Loops, absorb, larger, pick
+from jaxhmm.backends.tiled.problem import Positions, Problem, Tables
+from jaxhmm.backends.tiled.tiles import Decoded, Output, over_tiles
+from jaxhmm.engine.compensated import Sum
+
+
+class Ring(NamedTuple):
+    """The best open segment of each state and duration."""
+
+    rows: Array
+    slot: Array  # the row of the newest; older ones follow it
+    tail: Array
+    tail_duration: Array
+
+    def begin(self, starts: Array, lingering: Array | None) -> "Ring":
+        slot = jnp.where(self.slot == 0, len(self.rows), self.slot) - 1
+        tail, duration = self.tail, self.tail_duration
+        if lingering is not None:
+            oldest = lax.dynamic_index_in_dim(self.rows, slot, keepdims=False, allow_negative_indices=False)
+            stays = tail + lingering[1] > oldest
+            tail, duration = (
+                jnp.where(stays, tail + lingering[1], oldest),
+                jnp.where(stays, duration, len(self.rows)) + 1,
+            )
+        rows = lax.dynamic_update_index_in_dim(self.rows, starts, slot, 0, allow_negative_indices=False)
+        return Ring(rows, slot, tail, duration)
+
+    def best(self, loops: Loops, table: "Unrolled") -> tuple[Array, Array]:
+        """The weight and duration of each state's best segment, if it ends now."""
+        size = len(self.rows)
+        weights, durations = (
+            lax.dynamic_slice_in_dim(x, size - self.slot, size, allow_negative_indices=False) for x in table[:2]
+        )
+        best, duration = _best(loops, self.rows, weights, durations)
+        tail = self.tail + table.tail
+        return larger(tail, best), jnp.where(tail > best, self.tail_duration, duration)
+
+
+class Unrolled(NamedTuple):
+    """Duration weights twice over, so that a slice of them lines up with the ring."""
+
+    weights: Array
+    durations: Array
+    tail: Array
+
+    @classmethod
+    def of(cls, table: Array, size: int) -> "Unrolled":
+        durations = jnp.tile(jnp.arange(1, size + 1, dtype=table.dtype), 2)[:, None, None]
+        return cls(jnp.concatenate([table[:size]] * 2), durations, table[size])
+
+
+def _best(loops: Loops, values: Array, weights: Array, labels: Array) -> tuple[Array, Array]:
+    """The largest of `values + weights` over rows, and the label of a row that attains it."""
+    best = loops.max(jnp.add, values, weights)
+    label = loops.max(lambda value, weight, label: jnp.where(value + weight == best, label, 0), values, weights, labels)
+    return best, label.astype(jnp.int32)
+
+
+def _decode(loops: Loops, weights: Tables, scores: Positions, transfer: bool = False) -> Any:
+    """With `transfer`, just the scale and the best log-weight of each last state of a Markov model."""
+    never = jnp.full_like(weights.initial, -jnp.inf)
+    one = jnp.ones_like(never, jnp.int32)
+    size = 0 if weights.durations is None else len(weights.closing) - 1
+    table = Unrolled.of(weights.durations, size) if size else None
+    # Reversed, so that the first state wins a tie.
+    labels = jnp.arange(len(never) - 1, -1, -1, dtype=never.dtype)[:, None]
+
+    def transitions(position: Positions) -> Array:
+        return weights.transitions if position.arrivals is None else position.arrivals
+
+    def best_state(values: Array, weights: Array, durations: Array) -> tuple[Array, Array, Array]:
+        best, label = _best(loops, values, weights, labels)
+        state = len(never) - 1 - label
+        return best, state, pick(durations, state) if size else one[0]
+
+    def forward(carry: Any, position: Positions) -> Any:
+        previous, durations, ring, scale = carry
+        trace = None if transfer else (previous, durations if ring else None)
+        starts = jnp.where(position.first, weights.initial, loops.max(jnp.add, previous, transitions(position)))
+        # Maxima pass over a NaN.
+        scale = scale._replace(error=scale.error + loops.sum(lambda x: jnp.where(x == x, 0, x), position.emissions))
+        if table is None:
+            scale, emissions = absorb(loops, scale, starts, position.emissions)
+            return (starts + emissions, durations, None, scale), trace
+        ring = ring.begin(starts, weights.lingering)
+        ends, durations = ring.best(loops, table)
+        scale, emissions = absorb(loops, scale, larger(larger(ends, starts), ring.tail), position.emissions)
+        ends += emissions if position.segment_ends is None else emissions + position.segment_ends
+        return (ends, durations, ring._replace(rows=ring.rows + emissions, tail=ring.tail + emissions), scale), trace
+
+    def backward(carry: Any, inputs: Any) -> Any:
+        (state, left, is_end), (position, (previous, durations)) = carry, inputs
+        column = pick(transitions(position).swapaxes(0, 1), state)
+        _, before, duration = best_state(previous, column, durations)
+        begins = left == 1
+        ends = begins if size else before != state
+        return (jnp.where(begins, before, state), jnp.where(begins, duration, left - 1), ends), Decoded(
+            state + 1, is_end
+        )
+
+    ring = Ring(jnp.broadcast_to(never, (size, *never.shape)), jnp.int32(0), never, one) if size else None
+    (last, durations, ring, scale), trace = loops.over_positions(
+        forward, (never, one, ring, Sum.zeros_like(never[0])), scores
+    )
+    closing = weights.closing
+    if transfer:
+        return scale, last + closing
+    if ring:
+        last, durations = ring.best(loops, Unrolled.of(closing, size))
+        closing = jnp.zeros_like(last) if scores.segment_ends is None else scores.segment_ends[-1, -1, -1]
+    best, state, left = best_state(last, closing, durations)
+    start = state, left, jnp.ones_like(state, bool)
+    _, path = loops.over_positions(backward, start, (scores._replace(emissions=None, segment_ends=None), trace), True)
+    return scale.plus(best), None, path
+
+
+def decode(loops: Loops, count: int, problem: Problem, lengths: Array | None) -> Output:
+    """The best path's log-weight, and the path. Each sequence is cut into `count` spans."""
+    if count == 1:
+        return over_tiles(_decode, loops, problem, lengths)
+    parts = spans.Spans.of(loops, problem, lengths, count)
+    return spans.decode(functools.partial(_decode, transfer=True), _decode, parts)

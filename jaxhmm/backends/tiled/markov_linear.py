@@ -1,0 +1,64 @@
+"""The scans of `markov` on plain weights, which need no exponential and keep only the filter.
+
+The initial and closing weights are already part of the first and last likelihoods.
+"""
+
+import functools
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxhmm.backends.tiled.domains import Linear
+from jaxhmm.backends.tiled.loops import same
+from jaxhmm.backends.tiled.markov import Backward, Forward, finish, start
+from jaxhmm.backends.tiled.problem import Positions, Tables
+from jaxhmm.engine import logspace
+
+__all__ = ["backward", "finish", "forward", "start"]
+
+
+def forward(domain: Linear, weights: Tables, carry: Forward, chunk: Positions) -> tuple[Forward, Array]:
+    """The carry after the chunk, and the unnormalised filter before each position."""
+    loops = domain.loops
+
+    def step(weight: Array, position: Positions) -> Any:
+        # Normalising by the last sum, not the next, lets the product and the division run side by side.
+        total = loops.sum(same, weight)
+        total = jnp.where(total == 0, 1, total)
+        predicted = domain.raised(loops.through(weight, weights.transitions)) * (1 / total)
+        return domain.emit(jnp.where(position.first, 1, predicted), position.emissions), (weight, total)
+
+    # A step on a few numbers spends its time waiting for those of the last to pass through memory.
+    block = functools.partial(loops.scan, step, unroll=4 if carry.open.size <= 4 else 1)
+    weight, (before, totals) = loops.scan(block, carry.open, chunk)
+    return Forward(weight, carry.scale.add(loops.sum(same, loops.sum(same, jnp.log(totals))))), before
+
+
+def backward(domain: Linear, weights: Tables, carry: Backward, chunk: Positions, trace: Array, count: bool) -> Any:
+    """The carry at the chunk's start, and its posteriors; without counts, those of a change of state too."""
+    loops, matrix = domain.loops, weights.transitions
+    diagonal = jnp.eye(len(matrix), dtype=bool)[..., None]
+    stays = loops.sum(same, jnp.where(diagonal, matrix, 0))
+    moves = jnp.where(diagonal, 0, matrix).swapaxes(0, 1)
+
+    def step(carry: Any, inputs: tuple[Array, Array]) -> Any:
+        (states, changes, initial), (before, first) = carry, inputs
+        ratio = logspace.divide(states, loops.through(before, matrix))
+        # Moves and stays flow back apart, since their difference would lose a rare move to rounding.
+        moved = before * loops.through(ratio, moves)
+        carry = moved + before * stays * ratio, moved, jnp.where(first, states, initial)
+        return carry, (states, ratio if count else changes)
+
+    def block(carry: Any, inputs: Any) -> Any:
+        (states, changes, initial), found = loops.scan(step, carry, inputs, reverse=True)
+        norm = logspace.divide(1, loops.sum(same, states))
+        return (states * norm, changes * norm, initial), found
+
+    inner = carry.states, carry.changes, carry.counts.initial
+    (earlier, moved, initial), (states, other) = loops.scan(block, inner, (trace, chunk.first), reverse=True)
+    counts = carry.counts._replace(initial=initial)
+    if count:
+        flows = loops.outer_sum(*(x.reshape(-1, *earlier.shape) for x in (trace, other)))
+        counts = counts._replace(transitions=counts.transitions + flows * matrix)
+    return Backward(earlier, moved, counts), Positions(states, None if count else other)

@@ -1,0 +1,80 @@
+"""Every threshold of the back ends, with what was measured. The times are from one core of an AMD EPYC with AVX-512."""
+
+import math
+
+from jaxhmm.backends.job import Job
+
+# Choosing a back end
+
+TUNED_COMPILATION = {False: 1.2, True: 2.5}  # seconds that an HMM's and an HSMM's tuned programs take to compile
+RUNS_OF_A_SEQUENCE = 16  # how often a call is taken to be repeated, where nothing else is known
+RUNS_OF_A_BATCH = 100
+RUNS_WHEN_TRACED = 400  # a function under the user's `jit`, which is usually a training step
+
+
+def plain_seconds(job: Job) -> float:
+    """About how much longer the plain scan takes. It is counted and never timed, so load cannot change a result."""
+    states = padded_states(job.states) if job.rows <= ROWS_IN_TURN and not job.longest else job.states
+    cell = 3e-9 * states**2 + 1e-8 * job.longest * states
+    if job.rows <= ROWS_IN_TURN:
+        return (job.rows - 1) * 2e-4 + job.rows * job.length * (5e-8 + cell)
+    return job.length * (3e-6 + job.rows * (2e-8 + cell))
+
+
+# Shapes. Each costs a compilation and keeps about 10 MB, so there must be few.
+
+ROWS_IN_TURN = 16  # sequences that the plain scan runs one by one, all with the program of a single sequence
+COARSE_LENGTHS = 2**12, 2**17  # a single sequence is padded to these, at 2 ns for each number of padding
+MOST_COARSE = 2**21  # numbers in such a padded sequence
+MOST_SHARING_STATES = 8  # up to here a single sequence's states are padded, so that they share their scans
+SHORTEST_PADDED = 64
+FINELY_PADDED = 2**16  # beyond this length, padding to a power of 2 would cost more than compiling
+EXACT_SHAPES = 4  # large shapes that a process compiles as they are, which is up to 25% faster, before it pads them
+LEAST_EXACT = 2**14  # positions in such a shape
+LEAST_EFFORT = 2**15  # numbers up to which unoptimised machine code, at a third of the compilation, runs in under 1 ms
+
+# Pieces
+
+CPU_PIECE = 2**20  # positions times states: a piece's arrays then stay near the cache
+PLAIN_PIECE = 2**24  # numbers that the plain scan stores for a piece
+ACCELERATOR_PIECE = 2**27
+SMALLEST_PIECE = 2**15  # anything less is done before another thread could start on it
+
+# The CPU's kernels
+
+CHUNK_BYTES = 127 * 1024  # jax 0.12 does not fuse a loop that touches larger arrays
+LANES = 64  # LLVM unrolls shorter loops before it can vectorise them
+LARGEST_WINDOW = 4096  # rows times states. LANES larger ones would not fit the cache
+MARKOV_BLOCK = 8  # positions between an HMM's renormalisations
+ROWS_PER_PASS = 8  # terms of a reduction that are added in one pass over memory
+WIDE_STATES, WIDE_ROWS = 32, 4  # from here on, a matrix library beats fused loops
+MOST_UNROLLED = 2000  # operations in a step of online EM that is rewritten entry by entry: about 3 states
+CPU_SPAN, CPU_SPAN_STATES = 2048, 4  # beyond that many states, vectors over states are as fast as spans
+
+
+def lanes_for(batch: int, states: int, semi_markov: bool) -> int:
+    """Whether a CPU should vectorise over LANES sequences or over the states of one: the cheaper, as measured."""
+    alone = min(1.35 * padded_states(states), 24) if semi_markov else 1.2 * padded_states(states) + 22
+    return LANES if -(-batch // LANES) * LANES * states < batch * alone else 1
+
+
+def padded_states(states: int) -> int:
+    return 4 if states <= 4 else -(-states // 8) * 8
+
+
+def cpu_spans(batch: int, length: int, states: int) -> int:
+    """Into how many spans a CPU cuts each sequence of an HMM, to fill its lanes."""
+    if states > CPU_SPAN_STATES or lanes_for(batch, states, False) > 1 or length < 8 * LANES * SHORTEST_SPAN:
+        return 1
+    return LANES * -(-length // (LANES * CPU_SPAN))
+
+
+# Accelerators. These are estimates: none has been measured.
+
+ACCELERATOR_WIDTH = 2**18  # numbers in a step that keep one busy
+SHORTEST_SPAN = 64
+
+
+def accelerator_spans(batch: int, length: int, states: int) -> int:
+    count = min(ACCELERATOR_WIDTH // (batch * states**2), math.isqrt(length), length // SHORTEST_SPAN)
+    return count if count >= 8 else 1

@@ -1,0 +1,107 @@
+"""Starting values from the data: candidates that differ in kind, and a short race of EM between them."""
+
+from collections.abc import Sequence
+from typing import Any, overload
+
+import numpy as np
+from jax import Array
+
+from jaxhmm import checks, precision
+from jaxhmm.backends import Name
+from jaxhmm.checks import Numbers
+from jaxhmm.durations import Duration
+from jaxhmm.emissions import Emission
+from jaxhmm.fit import seeds
+from jaxhmm.fit.starts import race, stays, templates
+from jaxhmm.models import HMM, Model
+
+Emissions = type[Emission] | Sequence[type[Emission]] | Emission | None
+Durations = type[Duration] | Duration | None
+
+
+@overload
+def initialize(
+    key: Array,
+    y: Numbers,
+    lengths: Numbers | None = None,
+    *,
+    states: int,
+    emissions: Emissions = None,
+    durations: Durations = None,
+    max_duration: int | None = None,
+    stationary: bool = False,
+    restarts: None = None,
+    inputs: Numbers | None = None,
+    allowed: Numbers | None = None,
+    backend: Name = "auto",
+) -> Model: ...
+
+
+@overload
+def initialize(
+    key: Array,
+    y: Numbers,
+    lengths: Numbers | None = None,
+    *,
+    states: int,
+    emissions: Emissions = None,
+    durations: Durations = None,
+    max_duration: int | None = None,
+    stationary: bool = False,
+    restarts: int,
+    inputs: Numbers | None = None,
+    allowed: Numbers | None = None,
+    backend: Name = "auto",
+) -> list[Model]: ...
+
+
+def initialize(
+    key: Array,
+    y: Numbers,
+    lengths: Numbers | None = None,
+    *,
+    states: int,
+    emissions: Emissions = None,
+    durations: Durations = None,
+    max_duration: int | None = None,
+    stationary: bool = False,
+    restarts: int | None = None,
+    inputs: Numbers | None = None,
+    allowed: Numbers | None = None,
+    backend: Name = "auto",
+) -> Model | list[Model]:
+    """A model from which to start a fit. It does not depend on the data's units.
+
+    Args:
+        key: A JAX random key.
+        y, lengths, inputs, allowed, backend: As for `model.log_prob`. Known states guide the candidates.
+        states: K.
+        emissions: A class from `jaxhmm.emissions`; or a list of scalar ones, for their `Product`; or an instance,
+            whose structure and zeros are kept. The default is Gaussian, with full covariances for vectors.
+        durations: For an HSMM: a class from `jaxhmm.durations`, or an instance, which is used as it is.
+        max_duration: Where their geometric tail starts. The default follows the data, and a fit may raise it.
+        stationary: Whether the model starts in its stationary distribution, or in a uniform one that is then fitted.
+        restarts: Return a list of this many models for a fitter: the default start, then candidates of other kinds.
+
+    Returns:
+        An `HMM` or an `HSMM`, or a list of them.
+
+    Example:
+        >>> y = np.random.default_rng(0).normal(np.tile(np.repeat([0.0, 5.0], 25), 8))
+        >>> [round(x) for x in jh.initialize(jax.random.key(0), y, states=2).emissions.mean.tolist()]
+        [0, 5]
+    """
+    checks.count("states", states, least=1)
+    checks.count("restarts", 1 if restarts is None else restarts, least=1)
+    stays.check(durations, max_duration)
+    uniform = np.full(states, 1 / states)
+    template = HMM(uniform, np.tile(uniform, (states, 1)), templates.family(emissions, states, y, lengths, inputs))
+    data = race.joined(template, template.read(y, lengths, inputs, allowed))
+    ordered = allowed is None and not isinstance(emissions, Emission)
+    found, path = race.run(template, data, seeds.generator(key), restarts or 1, ordered, backend)
+
+    initial: Any = "stationary" if stationary else uniform.astype(data.y.dtype)
+    models: list[Model] = [precision.narrowed(x, data.y.dtype).replace(initial=initial) for x in found]
+    if durations is not None:
+        models = stays.with_durations(models, path, durations, max_duration)
+    return models if restarts else models[0]

@@ -1,0 +1,295 @@
+"""Inference on plain arrays, for scores that come from anywhere. `jaxhmm.engine` exports these functions."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxhmm import backends, checks
+from jaxhmm.backends import Name, tuning
+from jaxhmm.backends.job import Job, power_of_two
+from jaxhmm.backends.scan import Backend, Operation, Vouched, padded_length
+from jaxhmm.backends.transforms import Transformable, exactly
+from jaxhmm.compiling import Effort, compiled, is_eager
+from jaxhmm.engine.dynamics import Dynamics
+from jaxhmm.engine.lattice import Scores
+from jaxhmm.engine.results import Filter, Path, Posterior, Viterbi
+
+LARGEST_SCORE = 2.0**13  # beyond this, float32 rounds the best score of a position by over 0.0005 nats
+
+
+def log_prob(
+    dynamics: Dynamics,
+    log_emissions: ArrayLike,
+    lengths: ArrayLike | None = None,
+    *,
+    log_segment_ends: ArrayLike | None = None,
+    backend: Name = "auto",
+) -> Array:
+    """The log of the summed weight of all segmentations, for each sequence.
+
+    Args:
+        dynamics: The hidden process. Use `jax.vmap` to give each sequence its own.
+        log_emissions: (..., T, K) the score of each position under each state. Use 0 where it is missing.
+        lengths: (...,) how many positions of each sequence count. The rest may hold anything.
+        log_segment_ends: (..., T, K) a score added where a segment of state k ends at t.
+        backend: "auto", "scan", "cpu" or "gpu".
+
+    Returns:
+        (...,), which is 0 for an empty sequence and -inf for an impossible one.
+
+    Example:
+        >>> dynamics = jh.engine.Dynamics(np.log([0.5, 0.5]), np.log([[0.9, 0.1], [0.2, 0.8]]))
+        >>> round(float(jh.engine.log_prob(dynamics, np.ones((5, 2)))), 3)
+        5.0
+    """
+    return _call(Backend.log_prob, dynamics, log_emissions, lengths, backend, segment_ends=log_segment_ends)
+
+
+def posterior(
+    dynamics: Dynamics,
+    log_emissions: ArrayLike,
+    lengths: ArrayLike | None = None,
+    *,
+    log_segment_ends: ArrayLike | None = None,
+    backend: Name = "auto",
+) -> Posterior:
+    """The posterior of the states and of the segments' ends.
+
+    Args:
+        dynamics, log_emissions, lengths, log_segment_ends, backend: As for `log_prob`.
+
+    Returns:
+        `.log_prob` (...), and `.states` and `.ends`, (..., T, K).
+
+    Example:
+        >>> dynamics = jh.engine.Dynamics(np.log([0.5, 0.5]), np.log([[0.9, 0.1], [0.2, 0.8]]))
+        >>> jh.engine.posterior(dynamics, np.zeros((3, 5, 2))).states.shape
+        (3, 5, 2)
+    """
+    return _call(Backend.posterior, dynamics, log_emissions, lengths, backend, segment_ends=log_segment_ends)
+
+
+def viterbi(
+    dynamics: Dynamics,
+    log_emissions: ArrayLike,
+    lengths: ArrayLike | None = None,
+    *,
+    log_segment_ends: ArrayLike | None = None,
+    backend: Name = "auto",
+) -> Viterbi:
+    """The most probable segmentation, with empty visits summed out.
+
+    Args:
+        dynamics, log_emissions, lengths, log_segment_ends, backend: As for `log_prob`.
+
+    Returns:
+        `.path` and `.ends`, (..., T), and their `.log_prob` (...).
+
+    Example:
+        >>> dynamics = jh.engine.Dynamics(np.log([0.5, 0.5]), np.log([[0.9, 0.1], [0.2, 0.8]]))
+        >>> jh.engine.viterbi(dynamics, np.array([[0.0, -9], [-9, 0]])).path.tolist()
+        [0, 1]
+    """
+    return _call(Backend.viterbi, dynamics, log_emissions, lengths, backend, segment_ends=log_segment_ends)
+
+
+def filter(
+    dynamics: Dynamics,
+    log_emissions: ArrayLike,
+    lengths: ArrayLike | None = None,
+    *,
+    state: ArrayLike | None = None,
+    backend: Name = "auto",
+) -> Filter[Array]:
+    """The causal filter. The data are taken to go on, so `log_final` and `censored` play no part.
+
+    Args:
+        dynamics, log_emissions, lengths, backend: As for `log_prob`. Varying transitions need T matrices.
+        state: (..., D, K) that of an earlier `Filter`.
+
+    Returns:
+        `.log_probs` (..., T), `.states` and `.predicted` (..., T, K), and `.state`.
+
+    Example:
+        >>> dynamics = jh.engine.Dynamics(np.log([0.5, 0.5]), np.log([[0.9, 0.1], [0.2, 0.8]]))
+        >>> jh.engine.filter(dynamics, np.zeros((5, 2))).state.shape
+        (1, 2)
+    """
+    if state is not None:
+        checks.shape("state", state, (*np.shape(log_emissions)[:-2], dynamics.longest, len(dynamics.log_initial)))
+    return _call(Backend.filter, dynamics, log_emissions, lengths, backend, window=state)
+
+
+def smooth(
+    dynamics: Dynamics, log_emissions: ArrayLike, lengths: ArrayLike | None = None, *, lag: int, backend: Name = "auto"
+) -> Array:
+    """The distribution of the state at t, given the observations up to t + `lag`.
+
+    Args:
+        dynamics, log_emissions, lengths, backend: As for `log_prob`.
+        lag: How far to look ahead. The time taken grows in proportion.
+
+    Returns:
+        (..., T, K).
+
+    Example:
+        >>> dynamics = jh.engine.Dynamics(np.log([0.5, 0.5]), np.log([[0.9, 0.1], [0.2, 0.8]]))
+        >>> jh.engine.smooth(dynamics, np.zeros((5, 2)), lag=2).shape
+        (5, 2)
+    """
+    checks.count("lag", lag)
+    return _call(smoothing(int(lag)), dynamics, log_emissions, lengths, backend)
+
+
+def sample_path(
+    dynamics: Dynamics,
+    key: Array,
+    log_emissions: ArrayLike,
+    lengths: ArrayLike | None = None,
+    *,
+    backend: Name = "auto",
+) -> Path:
+    """One draw from the posterior for each sequence.
+
+    Args:
+        dynamics, log_emissions, lengths, backend: As for `log_prob`.
+        key: A JAX random key.
+
+    Returns:
+        `.path` and `.ends`, (..., T).
+
+    Example:
+        >>> dynamics = jh.engine.Dynamics(np.log([0.5, 0.5]), np.log([[0.9, 0.1], [0.2, 0.8]]))
+        >>> jh.engine.sample_path(dynamics, jax.random.key(0), np.zeros((5, 2))).path.shape
+        (5,)
+    """
+    return _call(Backend.sample_path, dynamics, log_emissions, lengths, backend, key=key)
+
+
+@functools.cache
+def smoothing(lag: int) -> Operation[Array]:
+    return functools.partial(Backend.smooth, lag=lag)
+
+
+def uniforms(key: Array, serials: Array, samples: int, length: int, dtype: Any) -> Array:
+    """(B * samples, T, 3) in (0, 1]. A sequence's own do not depend on how the data are cut up or padded."""
+
+    def draw(serial: Array, sample: Array) -> Array:
+        seed = jax.random.bits(jax.random.fold_in(jax.random.fold_in(key, serial), sample), (2,), jnp.uint32)
+        with jax.threefry_partitionable(True):  # so that a longer draw starts with the shorter one
+            return 1 - jax.random.uniform(jax.random.wrap_key_data(seed, impl="threefry2x32"), (length, 3), dtype)
+
+    return jax.vmap(draw)(jnp.repeat(serials, samples), jnp.tile(jnp.arange(samples, dtype=jnp.uint32), len(serials)))
+
+
+def without_doubles(operation: Operation[Any], found: Any, states: int, doubled: bool) -> Any:
+    """A back end's result as users get it. If the states were `doubled` for a segment in progress, they are merged."""
+    if operation is Backend.log_prob:
+        return found.log_prob
+    if operation is Backend.posterior:
+        merged = (x[..., :states] + x[..., states:] if doubled else x[..., :states] for x in found[1:3])
+        return Posterior(found.log_prob, *merged)
+    if doubled and isinstance(found, Viterbi | Path):
+        return found._replace(path=checks.namespace(found).where(found.path < states, found.path, found.path - states))
+    return found
+
+
+def _call(
+    operation: Operation[Any],
+    dynamics: Dynamics,
+    emissions: Any,
+    lengths: Any,
+    backend: Name,
+    segment_ends: Any = None,
+    window: Any = None,
+    key: Array | None = None,
+) -> Any:
+    """Check the arguments, give them one batch axis and a padded shape, run the operation, and undo that."""
+    asked = backends.request(backend, emissions, *jax.tree.leaves(dynamics))
+    scores = Scores(*(None if x is None else checks.numbers("log_emissions", x) for x in (emissions, segment_ends)))
+    lengths = _check(dynamics, scores, lengths, spare_matrices=int(operation is Backend.filter))
+    *shape, length, states = scores.emissions.shape
+    count, eager = math.prod(shape), is_eager() and checks.is_concrete(dynamics, scores, lengths, window, key)
+    job = Job(max(count, 1), max(length, 1), states, 0 if dynamics.log_durations is None else dynamics.longest)
+    chosen = backends.choose(asked, job, operation) if eager else Transformable(asked=asked)
+    rows, size = job[:2]
+    if eager and job.rows * job.numbers <= tuning.MOST_COARSE:  # padding a small job is cheaper than compiling it
+        rows, size = power_of_two(rows), padded_length(size)
+    if lengths is None and (rows, size) != (count, length):
+        lengths = np.full(shape, length, np.int32)
+
+    def enter(x: Any) -> Any:
+        return checks.grow(x.reshape(count, *x.shape[len(shape) :]), 0, rows)
+
+    def leave(x: Any, timed: bool = True) -> Any:
+        x = checks.namespace(x).asarray(x)
+        x = x[:count, :length] if timed and x.ndim > 1 else x[:count]
+        x = x.reshape((*shape, *x.shape[1:]))
+        return np.asarray(x) if wide else jnp.asarray(x)
+
+    wide = eager and not jax.enable_x64.value and _is_spoiled(scores.emissions)
+    with jax.enable_x64(wide or jax.enable_x64.value):
+        scores = jax.tree.map(lambda x: checks.grow(enter(x), 1, size), scores)
+        if np.ndim(dynamics.log_transitions) > 3:
+            dynamics = dataclasses.replace(dynamics, log_transitions=enter(dynamics.log_transitions))
+        data = dynamics, scores, *jax.tree.map(enter, (lengths, window)), key
+        effort = Effort.QUICK if type(chosen) is Backend else Effort.FULL
+        found = exactly(lambda x: _run(x, operation, *data, effort=effort), chosen, job)
+        if isinstance(found, Filter):
+            return Filter(*map(leave, found[:3]), leave(found.state, timed=False))
+        return jax.tree.map(leave, found)
+
+
+@compiled
+def _run(
+    backend: Backend, operation: Operation[Any], dynamics: Dynamics, scores: Scores, lengths: Any, window: Any, key: Any
+) -> Vouched[Any]:
+    dtype, (rows, length, states) = checks.float_type(*jax.tree.leaves((dynamics, scores))), scores.emissions.shape
+    dynamics, scores, window = jax.tree.map(lambda x: jnp.asarray(x, dtype), (dynamics, scores, window))
+    if lengths is not None:
+        scores = jax.tree.map(lambda x: jnp.where(checks.in_padding(lengths, length, 1), 0, x), scores)
+    causal = operation is Backend.filter or isinstance(operation, functools.partial)
+    lattice = dynamics.lattice(scores, lengths, causal)
+    if window is not None:
+        lattice = lattice._replace(weights=lattice.weights._replace(window=window))
+    if key is not None:
+        drawn = uniforms(key, jnp.arange(rows, dtype=jnp.uint32), 1, length, dtype)
+        lattice = jax.lax.stop_gradient(lattice._replace(scores=lattice.scores._replace(uniforms=drawn)))
+    found, exact = backend.run(operation, lattice)
+    return without_doubles(operation, found, states, dynamics.in_progress), exact
+
+
+def _check(dynamics: Dynamics, scores: Scores, lengths: Any, spare_matrices: int) -> Any:
+    """Returns the checked `lengths`."""
+    shape, states = scores.emissions.shape, len(dynamics.log_initial)
+    if len(shape) < 2 or shape[-1] != states:
+        raise ValueError(f"log_emissions must have shape (..., T, {states}), got {shape}")
+    if scores.segment_ends is not None:
+        if dynamics.log_durations is None:
+            raise ValueError("log_segment_ends needs dynamics with log_durations")
+        checks.shape("log_segment_ends", scores.segment_ends, shape)
+    if np.ndim(dynamics.log_transitions) > 2:
+        steps = (max(shape[-2] - 1 + spare_matrices, 0), states, states)
+        checks.shape("log_transitions", dynamics.log_transitions, steps, (*shape[:-2], *steps))
+    lengths = checks.lengths(lengths, shape[:-2], shape[-2])
+    for name, x in (("log_emissions", scores.emissions), ("log_segment_ends", scores.segment_ends)):
+        if x is not None and checks.is_concrete(x, lengths):
+            checks.require(name, x, checks.in_padding(lengths, shape[-2], 1) | (x < np.inf), "be finite or -inf")
+    for name in ("log_initial", "log_transitions", "log_durations", "log_tail", "log_final"):
+        if (x := getattr(dynamics, name)) is not None and checks.is_concrete(x):
+            checks.require(name, x, checks.numbers(name, x) < np.inf, "be finite or -inf")
+    return lengths
+
+
+def _is_spoiled(scores: Any) -> bool:
+    if scores.dtype != np.float64:
+        return False
+    best = abs(scores.max(-1))
+    return bool(((best > LARGEST_SCORE) & (best < np.inf)).any())

@@ -1,0 +1,145 @@
+"""Running a task on all the data: as part of the user's trace, or piece by piece in programs of our own."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxhmm import backends, checks, parameters, precision
+from jaxhmm.backends import Name, Request, tuning
+from jaxhmm.backends.job import Job
+from jaxhmm.backends.scan import Backend, Operation, Result, Vouched
+from jaxhmm.backends.transforms import Transformable, exactly
+from jaxhmm.compiling import Effort, compiled, is_eager
+from jaxhmm.emissions import probing
+from jaxhmm.engine.dynamics import Dynamics
+from jaxhmm.engine.lattice import Expected, Lattice
+from jaxhmm.models import pieces, sharding, tasks
+from jaxhmm.models.data import Batch
+from jaxhmm.threads import in_threads
+
+if TYPE_CHECKING:
+    from jaxhmm.models.base import Model
+
+Task = Callable[..., Vouched[Any]]  # takes a back end, a model, a batch (B, T, ...), and its own options
+
+
+def run(
+    task: Task, model: "Model", given: Batch | list[Batch], backend: Name | Backend, *options: Any, copies: int = 1
+) -> Any:
+    """The task's results, in the shape of the data. It scans each sequence so many `copies` times."""
+    rank, first = len(model.emissions.event_shape), given[:1] if isinstance(given, list) else [given]
+    asked = backends.request(backend, *(x.y for x in first), *jax.tree.leaves(model))
+    job = model.job(*pieces.extent(given, rank))._replace(traces=options[:1] != (Backend.log_prob,))
+    job = job._replace(width=job.width * copies)
+    wide = precision.is_wide([x.y for x in first])
+    with precision.scope(wide):
+        if is_eager() and checks.is_concrete(model, given):
+            chosen = backends.choose(
+                asked, job._replace(length=job.length * copies), (task, *options[:1] * (task is tasks.infer))
+            )
+            parts = pieces.split(given, rank, job, chosen)
+            results = each(functools.partial(_eager, task, asked, chosen, model, options), parts, model, asked)
+        else:
+            parts = pieces.split(given, rank, job, None)
+            results = (_traced(task, asked, model, options, x.batch) for x in parts)
+        found = pieces.unpack(results, parts) if isinstance(given, list) else pieces.join(results, parts, given, rank)
+    return precision.held(found) if wide else found
+
+
+def each(
+    function: Callable[[Batch], Any], parts: Sequence[pieces.Piece], model: "Model", asked: Request
+) -> Iterator[Any]:
+    """`function` of each piece's batch. On a CPU they run on threads, since one scan keeps only one core busy."""
+    batches = [x.batch for x in parts]
+    if len(batches) > 1 and asked.on_cpu:
+        inputs = batches[0].inputs
+        if not probing.calls_lapack(model.emissions, None if inputs is None else inputs.shape[-1]):
+            return in_threads(lambda batch: jax.block_until_ready(function(batch)), batches)
+    return map(function, batches)
+
+
+def staged(backend: Backend, operation: Operation[Result], lattice: Lattice) -> Result:
+    """An operation in a program of its own, which so serves every family of emissions and of durations."""
+    job = Job.of(lattice)
+    return exactly(lambda x: _operate(x, operation, lattice, effort=_scanning(x, job)), backend, job)
+
+
+def counts(backend: Backend, model: "Model", batch: Batch, effort: Effort) -> tuple[Lattice, Dynamics, Expected]:
+    """The expected counts of a piece, with what they were found from."""
+    lattice, dynamics = prepare(model, batch, effort=effort)
+    return (
+        lattice,
+        dynamics,
+        staged(backend, Backend.everything if type(backend) is Backend else Backend.counts, lattice),
+    )
+
+
+def sharing_states(lattice: Lattice) -> Lattice:
+    """A single sequence's lattice, with states that are never entered added, so that several K share their scans."""
+    rows, _, states = lattice.scores.emissions.shape
+    if rows > 1 or states > tuning.MOST_SHARING_STATES or lattice.weights.ending is not None:
+        return lattice
+
+    def pad(path: Any, x: jax.Array) -> jax.Array:
+        axes = 2 if path[-1].name == "transitions" else 1
+        edges = [(0, 0)] * (x.ndim - axes) + [(0, tuning.padded_states(states) - states)] * axes
+        return jnp.pad(x, edges, constant_values=-jnp.inf)
+
+    return Lattice(*jax.tree.map_with_path(pad, lattice[:2]), lattice.lengths)
+
+
+@compiled
+def prepare(model: "Model", batch: Batch) -> tuple[Lattice, Dynamics]:
+    """The first stage: the lattice, and the `Dynamics` that it was made from."""
+    model, batch = _in_one_type(model, batch)
+    dynamics = tasks.dynamics_for(model, batch)
+    return sharing_states(tasks.lattice(model, batch, dynamics)), dynamics
+
+
+def _eager(task: Task, asked: Request, backend: Backend, model: "Model", options: Any, batch: Batch) -> Any:
+    if divided := sharding.of(batch.y):
+        return _over_shards(_on_shard, divided, (task, asked, model, options), batch)[0]
+    job = model.job(*batch.y.shape[:2])
+    if task is tasks.infer and type(backend) is Backend:
+        (operation,), (lattice, _) = options, prepare(model, batch, effort=backend.effort(job))
+        found = staged(backend, operation if operation is Backend.viterbi else Backend.everything, lattice)
+        return tasks.present(model, operation, jax.device_get(found) if asked.on_cpu else found)
+    return exactly(lambda x: _whole(task, x, model, batch, options, effort=_scanning(x, job)), backend, job)
+
+
+@compiled
+def _traced(task: Task, asked: Request, model: "Model", options: Any, batch: Batch) -> Any:
+    def whole(batch: Batch) -> Any:
+        return task(Transformable(asked=asked), *_in_one_type(model, batch), *options)[0]
+
+    looped = task is tasks.infer and asked.on_cpu and asked.backend != "gpu"
+    return pieces.in_turn(whole, batch, model.job(*batch.y.shape[:2])) if looped else whole(batch)
+
+
+@compiled
+def _whole(task: Task, backend: Backend, model: "Model", batch: Batch, options: Any) -> Vouched[Any]:
+    return task(backend, *_in_one_type(model, batch), *options)
+
+
+@compiled
+def _operate(backend: Backend, operation: Operation[Result], lattice: Lattice) -> Vouched[Result]:
+    return operation(backend, lattice)
+
+
+def _on_shard(shared: Any, batch: Batch) -> tuple[Any, None]:
+    return _traced(*shared, batch), None
+
+
+_over_shards = compiled(sharding.over_shards)
+
+
+def _scanning(backend: Backend, job: Job) -> Effort:
+    """A program that holds a scan is worth some optimisation, however small."""
+    return Effort.FULL if backend.effort(job) is Effort.FULL else Effort.QUICK
+
+
+def _in_one_type(model: "Model", batch: Batch) -> tuple["Model", Batch]:
+    return parameters.cast((model, batch), checks.float_type(batch.y, *parameters.floats(model)))
