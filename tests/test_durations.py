@@ -72,7 +72,7 @@ def test_contract(name, rng):
         )
         return value, family.m_step(*counts, jax.tree.map(lambda _: True, family))
 
-    family = parameters.map_parameters(lambda rule, _, x: rule.move(x, 0.4 * rng.normal(size=x.shape), True), truth)
+    family = parameters.map_parameters(lambda rule, x: rule.move(x, 0.4 * rng.normal(size=x.shape), True), truth)
     values = []
     for _ in range(25):
         value, family = step(family)

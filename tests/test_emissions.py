@@ -68,7 +68,7 @@ def expected_scores(f, y, x):
 
 
 def nudged(family, rng, size=0.3):
-    return parameters.map_parameters(
+    return parameters.map_with_units(
         lambda rule, unit, x: rule.move(x, size * unit * rng.normal(size=x.shape), True), family
     )
 
@@ -90,7 +90,7 @@ def test_contract(name, rng):
     @jax.jit
     def examine(family):
         def objective(offsets):
-            moved = parameters.map_parameters(lambda rule, unit, x, by: rule.move(x, by * unit, True), family, offsets)
+            moved = parameters.map_with_units(lambda rule, unit, x, by: rule.move(x, by * unit, True), family, offsets)
             scores = moved.scores(flat.y, flat.inputs)
             return jnp.where(weights > 0, scores, 0).sum() / length, scores
 

@@ -46,11 +46,9 @@ class LinearGaussian(Emission):
         return self.matrices()[0][0, :, 0].reshape(self.event_shape)
 
     def for_states(self, mask: Array) -> Self:
-        slopes, covariance = self.matrices()
-        own = mask[:, None, None]
-        shared = own if covariance.ndim == 3 else mask.any()
-        masks = self.from_matrices(jnp.broadcast_to(own, slopes.shape), jnp.broadcast_to(shared, covariance.shape))
-        return jax.tree.map(lambda x: x.astype(bool), masks)
+        own, covariance = super().for_states(mask), self.matrices()[1]
+        noise = {name: mask.any() for name in ("variance", "covariance") if getattr(self, name, None) is not None}
+        return own.edit(**noise) if covariance.ndim == 2 else own
 
     def log_prob(self, y: Array, inputs: Array | None = None) -> Array:
         whitened, log_norm, _ = self._whiten(y, inputs, None)
@@ -68,11 +66,15 @@ class LinearGaussian(Emission):
 
     def m_step(self, weight: Array, statistics: Any, free: Self) -> Self:
         (slopes, covariance), (_, crossed, gram), (root, inverse) = self.matrices(), statistics, self._roots()
-        deviation = _deviations(covariance, slopes)[..., None]
-        standard = inverse * deviation.swapaxes(1, 2)
-        curvature = product("kge,kgf->kef", standard, standard)[:, :, None, :, None] * gram[:, None, :, None, :]
         mask = jnp.isnan(jax.tree.map(lambda x, free: jnp.where(free, jnp.nan, x), self, free).matrices()[0])
-        step = deviation * jax.vmap(solve_free)(curvature, product("kge,kgq->keq", standard, crossed), mask)
+        if all(set(jnp.shape(x)[1:]) <= {1} for x in jax.tree.leaves(free)):
+            # All coordinates have the same free slopes, so each is a regression of its own, whatever the covariance.
+            step = product("kef,kfq->keq", root, jax.vmap(jax.vmap(solve_free, (None, 0, 0)))(gram, crossed, mask))
+        else:
+            deviation = _deviations(covariance, slopes)[..., None]
+            standard = inverse * deviation.swapaxes(1, 2)
+            curvature = product("kge,kgf->kef", standard, standard)[:, :, None, :, None] * gram[:, None, :, None, :]
+            step = deviation * jax.vmap(solve_free)(curvature, product("kge,kgq->keq", standard, crossed), mask)
         squares = _moved(statistics, product("kef,kfq->keq", inverse, step))[0]
         shares = weight[:, None, None] if covariance.ndim == 3 else weight.sum()
         new = product("kef,kfg,khg->keh", root, squares / shares, root)

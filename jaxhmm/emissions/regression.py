@@ -55,9 +55,9 @@ class Regressive(LinearGaussian, Framed):
         return self.intercept.shape[1:]
 
     def units(self) -> dict[str, Array]:
-        coordinates, arrays = self._slopes.shape[1], checks.namespace(self)
         variance = self.covariance.diagonal(0, -2, -1) if self.event_shape else self.variance
-        deviations = arrays.broadcast_to(variance.reshape(-1, coordinates, 1) ** 0.5, self._slopes.shape)
+        deviations = variance.reshape(-1, self._slopes.shape[1], 1) ** 0.5
+        deviations = checks.namespace(deviations).broadcast_to(deviations, self._slopes.shape)
         radius = 1 if self.frame is None else self.frame.radius.reshape(1, 1, -1)
         return {
             "intercept": deviations[..., 0].reshape(self.intercept.shape),

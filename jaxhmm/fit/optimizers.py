@@ -77,18 +77,24 @@ def _start(optimizer: Any, held: Any) -> Any:
 
 
 def _apply(optimizer: Any, state: Any, held: Any, loss: Array, gradient: Any, loss_at: Any) -> Any:
-    """Line searches call `value_fn`, and Sophia differentiates `obj_fn` twice."""
-    extra = {"value": loss, "grad": gradient, "value_fn": loss_at, "obj_fn": loss_at}
+    """Line searches call `value_fn`. Sophia differentiates `obj_fn` twice, and others refuse that argument."""
+    extra = {"value": loss, "grad": gradient, "value_fn": loss_at}
+    if any(map(_estimates_curvature, jax.tree.leaves(state, is_leaf=_estimates_curvature))):
+        extra["obj_fn"] = loss_at
     with jax.numpy_dtype_promotion("standard"):  # optax mixes its counts with floats
         updates, state = optax.with_extra_args_support(optimizer).update(gradient, state, held, **extra)
         return optax.apply_updates(held, updates), state
+
+
+def _estimates_curvature(state: Any) -> bool:
+    return isinstance(state, optax.contrib.HutchinsonState)
 
 
 def _searches(optimizer: Any, state: Any, held: Any, dtype: Any) -> bool:
     """Whether the optimiser evaluates the loss itself. Only then does it need the data."""
     calls: list[None] = []
 
-    def loss_at(offsets: Any, **_: Any) -> Array:
+    def loss_at(offsets: Any) -> Array:
         calls.append(None)
         return jnp.zeros((), dtype)
 
@@ -105,7 +111,7 @@ def _log_probs(point: tuple[Request, Chart, Any], batch: Batch) -> tuple[None, A
 def _update(
     optimizer: Any, state: Any, held: Any, loss: Array, gradient: Any, objective: Any, data: Any, factors: Array
 ) -> Any:
-    def loss_at(offsets: Any, **_: Any) -> Array:
+    def loss_at(offsets: Any) -> Array:
         def total(batch: Batch, divided: Any = None) -> Array:
             return sharding.over_shards(_log_probs, divided, (*objective, offsets), batch)[1]
 

@@ -149,7 +149,7 @@ def _learn(
     spread = old.spread + uniform * (streams * jnp.square(deviations).mean(0) - old.spread) - streams * step**2
     summary = Summary(sums, old.unfinished, jnp.maximum(spread, 0), streams * rate / size)
     last = Plan(rate / size, averaging, plan.uniform[-1], plan.maximise[-1])
-    new, _ = learner.maximise(model, summary, last, streams, options)
+    new, _ = learner.maximise(model, summary, current.record, last, streams, options)
     record = current.record and learner.remember(current.record, model.emissions, summary, last)
     sums = sums._replace(statistics=model.emissions.rebase(sums.weight, sums.statistics, new.emissions))
 

@@ -1,29 +1,16 @@
 """The M-step of online EM, and the estimates that average over its steps."""
 
+import numpy as np
 import functools
-import os
-from typing import Any, NamedTuple
-
-import equinox as eqx
-import jax
-import jax.numpy as jnp
-from jax import Array
-
-from jaxhmm import parameters
-from jaxhmm.backends.scan import Backend
-from jaxhmm.backends.tiled.backend import Tiled
-from jaxhmm.backends.tiled.loops import PLAIN, Loops
-from jaxhmm.emissions import Emission
-from jaxhmm.engine import logspace
-from jaxhmm.fit import steps
-from jaxhmm.fit.online import processes, stream
-from jaxhmm.fit.online.schedule import Average, Plan
-from jaxhmm.fit.online.stream import Stream, Summary
-from jaxhmm.models import HSMM, Model
-
-POWER = float(os.environ.get("POWER", 2))
 ENOUGH = 3  # recent observations that a state needs before its emissions move
 RARE = 0.01  # recent occurrences below which an event's chance is not lowered further
+
+# How a record is kept, and how it steadies the M-step. These did best on simulated streams with stays of 2 to 2,000
+# steps, levels 1.5 to 8 standard deviations apart, and starts from the truth or from a rough guess.
+POWER = 1.5  # the first t steps weigh t**POWER together. Higher forgets a bad start sooner, and wastes more data
+SUPPORT = 0.3  # the record's weight beside the running statistics
+START_VISITS = 0.5  # the weight of the start's transitions, in visits to each state
+ENOUGH_RECENT, ENOUGH_EVER = 10, 300  # observations that a state then needs, lately or over the stream
 
 
 class Record(NamedTuple):
@@ -36,6 +23,7 @@ class Record(NamedTuple):
     emissions: Any  # to which the statistics are relative
     summary: Summary
     time: Array  # the step up to which it goes
+    start: Array | None  # an HMM's first transitions
 
 
 class Learner(NamedTuple):
@@ -65,14 +53,19 @@ def start(model: Model, streams: Any, average: Average) -> Learner:
     learner = Learner(model, _derive(model), None, streams)
     if average is True:
         nothing = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(lambda: _summary(learner)[0]))
-        return learner._replace(record=Record(model.emissions, nothing, jnp.zeros((), model.dtype)))
+        return learner._replace(record=Record(model.emissions, nothing, jnp.zeros((), model.dtype), None if model.longest else model.transitions))
     error = parameters.map_parameters(lambda _, x: jnp.zeros_like(x), model)
     return learner if average is False else learner._replace(average=(model, error))
 
 
-def maximise(model: Model, summary: Summary, plan: Plan, streams: int, options: Options) -> tuple[Model, Any]:
+def maximise(
+    model: Model, summary: Summary, record: Record | None, plan: Plan, streams: int, options: Options
+) -> tuple[Model, Any]:
     """The next model and its `process`, from the summed summaries of `streams` streams."""
     enough = _enough(model, plan.step_size) if options.hold_unvisited else 0.0
+    if record is not None and options.hold_unvisited:
+        summary = _steadied(model, summary, record, plan)
+        enough = jnp.minimum(ENOUGH_RECENT * plan.step_size, ENOUGH_EVER * plan.uniform)
     new, _ = steps.m_step(model, _totals(model, summary), options.free, summary.spread / streams, enough)
 
     def settle(rule: Any, old: Array, new: Array, free: Any) -> Array:
@@ -107,10 +100,9 @@ def is_due(time: Array, plan: Plan) -> Array:
 
 def remember(record: Record, emissions: Emission, summary: Summary, plan: Plan) -> Record:
     """The record with a summary added, whose statistics are relative to `emissions`."""
-    now, sums = logspace.divide(1, plan.uniform), record.summary.sums
-    share = -jnp.expm1(POWER * logspace.log_complement(jnp.minimum((now - record.time) * plan.uniform, 1)))
-    old = record.summary._replace(sums=sums._replace(statistics=record.emissions.rebase(*sums[1:], emissions)))
-    new = Record(emissions, jax.tree.map(lambda old, new: old + share * (new - old), old, summary), now)
+    now, old = logspace.divide(1, plan.uniform), _relative(record, emissions)
+    share = 1 - jax.lax.stop_gradient(record.time * plan.uniform) ** POWER
+    new = Record(emissions, jax.tree.map(lambda old, new: old + share * (new - old), old, summary), now, record.start)
     due = is_due(record.time, plan)
     return jax.tree.map(lambda new, old: jnp.where(due, new, old) if eqx.is_array(new) else new, new, record)
 
@@ -118,10 +110,10 @@ def remember(record: Record, emissions: Emission, summary: Summary, plan: Plan) 
 def estimate(learner: Learner, options: Options) -> tuple[Model, Array, Array]:
     """The M-step of the record, and which of its states are unvisited and which collapsed."""
     assert learner.record is not None
-    (emissions, summary, time), streams = learner.record, _summary(learner)[1]
+    (emissions, summary, time, _), streams = learner.record, _summary(learner)[1]
     step_size = 1 / jnp.maximum(time, 1)
     plan = Plan(step_size, step_size, step_size, time > 0)
-    model, _ = maximise(learner.model.edit(emissions=emissions), summary, plan, streams, options)
+    model, _ = maximise(learner.model.edit(emissions=emissions), summary, None, plan, streams, options)
     return model, *_degenerate(model, summary._replace(newest=streams * step_size), streams)
 
 
@@ -129,6 +121,22 @@ def summarise(learner: Learner) -> tuple[steps.Totals, Array, Array]:
     """The running statistics, and which states are unvisited and which collapsed."""
     summary, streams = _summary(learner)
     return _totals(learner.model, summary), *_degenerate(learner.model, summary, streams)
+
+
+def _steadied(model: Model, summary: Summary, record: Record, plan: Plan) -> Summary:
+    """The summary with some of the record and of the start added, so that a state is not forgotten while it is away."""
+    kept = _relative(record, model.emissions)
+    sums, unfinished = jax.tree.map(lambda new, old: new + SUPPORT * old, summary[:2], kept[:2])
+    if record.start is not None:
+        leaving = jnp.where(np.eye(len(record.start), dtype=bool), 0, record.start).sum(1, keepdims=True)
+        steps = START_VISITS * plan.uniform / jnp.maximum(leaving, 1e-12)
+        sums = sums._replace(moves=sums.moves + jnp.minimum(steps, SUPPORT / len(record.start)) * record.start)
+    return summary._replace(sums=sums, unfinished=unfinished)
+
+
+def _relative(record: Record, emissions: Emission) -> Summary:
+    sums = record.summary.sums
+    return record.summary._replace(sums=sums._replace(statistics=record.emissions.rebase(*sums[1:], emissions)))
 
 
 def _summary(learner: Learner) -> tuple[Summary, int]:

@@ -134,8 +134,9 @@ def _step(rest: Learner, flags: Options, form: Callable[..., Any], masks: Any, c
     def summarise(shared: Any, one: stream.Stream) -> stream.Summary:
         return stream.summarise(loops, shared[1] or processes.of(shared[0]), one)
 
-    def maximise(model: Any, summary: stream.Summary, plan: Plan, masks: Any) -> Any:
-        return eqx.filter(learner.maximise(whole(model), summary, plan, count, eqx.combine(masks, flags)), eqx.is_array)
+    def maximise(model: Any, summary: stream.Summary, record: Any, plan: Plan, masks: Any) -> Any:
+        record, options = eqx.combine((record, masks), (rest.record, flags))
+        return eqx.filter(learner.maximise(whole(model), summary, record, plan, count, options), eqx.is_array)
 
     def rebase(models: Any, before: stream.Stream) -> stream.Stream:
         return stream.rebase(whole(models[0]).emissions, whole(models[1]).emissions, before)
@@ -147,7 +148,7 @@ def _step(rest: Learner, flags: Options, form: Callable[..., Any], masks: Any, c
     def update() -> Any:
         summaries = per_stream(summarise, (model, process), streams)
         summary = jax.tree.map(lambda x: loops.sum(same, x.swapaxes(0, 1)), summaries)
-        new, derived = jax.vmap(form(maximise), (0, 0, 0, None))(model, summary, plan, masks)
+        new, derived = jax.vmap(form(maximise), (0, 0, 0, 0, None))(model, summary, record, plan, masks)
         kept = record and lax.cond(
             any_of(jax.vmap(form(learner.is_due))(record.time, plan)),
             lambda: jax.vmap(form(remember))(record, model, summary, plan),
