@@ -65,7 +65,12 @@ def cases(seeds: range) -> Iterator[tuple[str, str, jh.HMM, np.ndarray]]:
         transitions, apart, length = regimes(rng)[name]
         for family, emissions in families(len(transitions), apart, rng).items():
             truth = jh.HMM(np.full(len(transitions), 1 / len(transitions)), transitions, emissions)
-            yield name, family, truth, np.asarray(truth.sample(jax.random.key(rng.integers(2**31)), length).observations)
+            yield (
+                name,
+                family,
+                truth,
+                np.asarray(truth.sample(jax.random.key(rng.integers(2**31)), length).observations),
+            )
 
 
 def hmmlearn_scores(truth: jh.HMM, y: np.ndarray) -> list[float]:
@@ -73,7 +78,9 @@ def hmmlearn_scores(truth: jh.HMM, y: np.ndarray) -> list[float]:
     from hmmlearn import hmm
 
     options: dict[str, Any] = {"n_iter": 500, "tol": 1e-3, "implementation": "scaling"}
-    kind = {E.Gaussian: hmm.GaussianHMM, E.Poisson: hmm.PoissonHMM, E.Categorical: hmm.CategoricalHMM}.get(type(truth.emissions))
+    kind = {E.Gaussian: hmm.GaussianHMM, E.Poisson: hmm.PoissonHMM, E.Categorical: hmm.CategoricalHMM}.get(
+        type(truth.emissions)
+    )
     if isinstance(truth.emissions, E.MultivariateGaussian):
         kind, options["covariance_type"] = hmm.GaussianHMM, "full"
     x, scores = y.reshape(len(y), -1).astype(float if kind is hmm.GaussianHMM else int), []

@@ -2,9 +2,8 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 
@@ -24,7 +23,10 @@ class Frame(NamedTuple):
 class Framed(Parameters):
     """Parameters of a linear predictor. While a fitter has set `frame`, the intercept is that at its origin."""
 
-    frame: eqx.AbstractVar[Frame | None]
+    if TYPE_CHECKING:  # each subclass has this field
+
+        @property
+        def frame(self) -> Frame | None: ...
 
     @abc.abstractmethod
     def choose_frame(self, observations: Frame, inputs: Frame, free: Self) -> Frame:

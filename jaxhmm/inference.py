@@ -213,7 +213,8 @@ def _call(
 ) -> Any:
     """Check the arguments, give them one batch axis and a padded shape, run the operation, and undo that."""
     asked = backends.request(backend, emissions, *jax.tree.leaves(dynamics))
-    scores = Scores(*(None if x is None else checks.numbers("log_emissions", x) for x in (emissions, segment_ends)))
+    ends = None if segment_ends is None else checks.numbers("log_segment_ends", segment_ends)
+    scores = Scores(checks.numbers("log_emissions", emissions), ends)
     lengths = _check(dynamics, scores, lengths, spare_matrices=int(operation is Backend.filter))
     *shape, length, states = scores.emissions.shape
     count, eager = math.prod(shape), is_eager() and checks.is_concrete(dynamics, scores, lengths, window, key)
@@ -243,7 +244,7 @@ def _call(
         effort = Effort.QUICK if type(chosen) is Backend else Effort.FULL
         found = exactly(lambda x: _run(x, operation, *data, effort=effort), chosen, job)
         if isinstance(found, Filter):
-            return Filter(*map(leave, found[:3]), leave(found.state, timed=False))
+            return Filter._make([*map(leave, found[:3]), leave(found.state, timed=False)])
         return jax.tree.map(leave, found)
 
 

@@ -158,7 +158,7 @@ class Parameters(_Base):
         return assemble(type(self), fields(self) | changes)
 
 
-def check(module: eqx.Module) -> None:
+def check(module: Parameters) -> None:
     """Run a module's checks, as its constructor does."""
     for kind in type(module).__mro__:
         if own := vars(kind).get("__check_init__"):

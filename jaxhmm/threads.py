@@ -6,7 +6,7 @@ import functools
 import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 
@@ -14,7 +14,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 # A `with` block sets these for its own thread alone.
-SETTINGS = (
+SETTINGS: tuple[Any, ...] = (
     jax.enable_x64,
     jax.default_device,
     jax.default_matmul_precision,

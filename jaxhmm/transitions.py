@@ -12,7 +12,7 @@ from jaxhmm import checks
 from jaxhmm.engine import logspace
 from jaxhmm.frames import Frame, Framed
 from jaxhmm.linear import product, solve_free
-from jaxhmm.parameters import Parameters, parameter
+from jaxhmm.parameters import Parameter, Parameters, parameter
 
 __all__ = ["Logistic", "Stationary"]
 
@@ -45,8 +45,8 @@ class Logistic(Framed):
         possible: A boolean mask (K, K) of the moves that can happen, or None for all.
     """
 
-    intercept: Array = parameter()
-    coefficients: Array = parameter()
+    intercept: Parameter = parameter()
+    coefficients: Parameter = parameter()
     possible: Any = eqx.field(default=None, static=True, converter=_mask)
     frame: Frame | None = eqx.field(default=None, kw_only=True, repr=False)
 

@@ -1,6 +1,5 @@
 """Several devices, several processes, and what can be checked of a GPU without one."""
 
-from tests.builders import e_step
 import re
 import socket
 import subprocess
@@ -15,7 +14,7 @@ import jaxhmm as jh
 from jaxhmm.fit import steps
 from jaxhmm.fit.frozen import free_mask
 from jaxhmm.models.data import Batch
-from tests.builders import FAMILIES, KINDS, E, random_model
+from tests.builders import FAMILIES, KINDS, E, e_step, random_model
 
 
 @pytest.mark.parametrize("processes", [1, 2])

@@ -1,6 +1,5 @@
 """Inputs on which HMM libraries are known to give wrong answers, in both precisions and for both kinds of model."""
 
-from tests.builders import e_step
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,10 +7,9 @@ import optax
 import pytest
 
 import jaxhmm as jh
-from jaxhmm.fit import steps
 from jaxhmm.models.data import Batch
 from tests import oracles
-from tests.builders import KINDS, E, assert_trees_close, build, draw, random_model, two_levels
+from tests.builders import KINDS, E, assert_trees_close, build, draw, e_step, random_model, two_levels
 
 pytestmark = pytest.mark.parametrize("kind", KINDS)
 

@@ -159,14 +159,19 @@ def test_rare_moves_on_either_side_of_the_linear_scan(rare, tolerance, rng):
     emissions = jh.emissions.Gaussian([0.0, 8.0, 30.0], np.ones(3))
     rare = max(rare, 1e-30) if tolerance > 1e-6 else rare
     model = jh.HMM([1, 0, 0], np.eye(3) + rare, emissions, final=[0, 1, 0])
-    oracles.assert_inference(model, np.repeat([30.0, 0, 8, 4, 30, 1e3, 0], 5) + rng.normal(size=35), 10 * tolerance, backend="cpu")
+    oracles.assert_inference(
+        model, np.repeat([30.0, 0, 8, 4, 30, 1e3, 0], 5) + rng.normal(size=35), 10 * tolerance, backend="cpu"
+    )
 
 
 def test_many_states_in_a_batch(rng):
     model = random_model(rng, "hmm", states=33, apart=0.3, final=laws(rng, 33, 0.5))
     y, lengths = rng.normal(5, 3, (8, 70)), np.array([70, 0, 1, 41, 70, 70, 70, 70])
     found, slope = jax.jit(
-        lambda y: (model.posterior(y, lengths, backend="cpu"), jax.grad(lambda x: x.log_prob(y, lengths, backend="cpu").sum())(model))
+        lambda y: (
+            model.posterior(y, lengths, backend="cpu"),
+            jax.grad(lambda x: x.log_prob(y, lengths, backend="cpu").sum())(model),
+        )
     )(y)
     expected = [
         oracles.recursion(model, oracles.log_emissions(model.emissions, x[:n]))

@@ -1,6 +1,5 @@
 """Online EM: the published algorithm, and what is built on it."""
 
-from tests.builders import e_step
 import dataclasses
 import json
 from pathlib import Path
@@ -12,9 +11,8 @@ import numpy as np
 import pytest
 
 import jaxhmm as jh
-from jaxhmm.fit import steps
 from jaxhmm.models.data import Batch
-from tests.builders import FAMILIES, KINDS, E, assert_trees_close, draw, random_model, sticky, two_levels
+from tests.builders import FAMILIES, KINDS, E, assert_trees_close, draw, e_step, random_model, sticky, two_levels
 
 pytestmark = pytest.mark.optimised
 
@@ -174,3 +172,12 @@ def test_one_pass_over_a_real_amplifier(float32, data_folder):
     path = np.asarray(jh.fit_online(rough, current).model.viterbi(current).path)
     scores = [2 * ((path == k) & (truth == k)).sum() / ((path == k).sum() + (truth == k).sum()) for k in range(2)]
     assert np.mean(scores) >= 0.99
+
+
+@pytest.mark.parametrize(("stay", "apart"), [(2, 3.0), (50, 3.0), (1500, 3.0), (1500, 1.5)])
+def test_stays_of_any_length_agree_with_batch_em(stay, apart, float32, rng):
+    visits = 120_000 // stay
+    y = rng.normal(apart * np.repeat(np.arange(visits) % 2, rng.geometric(1 / stay, visits))[:60_000])
+    rough = jh.HMM([0.5, 0.5], [[0.9, 0.1], [0.1, 0.9]], E.Gaussian([0.2 * apart, apart], [2.0, 2.0]))
+    online, batch = (1 / (1 - np.diag(fitter(rough, y).model.transitions)) for fitter in (jh.fit_online, jh.fit_em))
+    np.testing.assert_allclose(online, batch, rtol=0.25)

@@ -20,7 +20,9 @@ SEQUENCES, STEPS, LONGEST = 8, 40, 6
 
 @compiled
 def infer(backend, dynamics, scores, lengths):
-    lattice = dynamics.lattice(Scores(jnp.where(jnp.arange(STEPS)[None, :, None] < lengths[:, None, None], scores, 0)), lengths)
+    lattice = dynamics.lattice(
+        Scores(jnp.where(jnp.arange(STEPS)[None, :, None] < lengths[:, None, None], scores, 0)), lengths
+    )
     (found, exact), (counted, also) = backend.posterior(lattice), backend.counts(lattice)
     return (*found[:3], counted.counts), exact & also
 

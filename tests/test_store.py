@@ -61,7 +61,9 @@ def test_version_1_streams_go_on_as_if_never_stopped():
         resumed = jh.online.update(jh.load(KEPT / f"stream_{i}.jaxhmm"), y[40:])[0]
         assert_trees_close(resumed.model, expected.model, rtol=1e-9)
     with jax.enable_x64(False):  # a float64 stream goes on in float64 all the same
-        assert_trees_close(jh.online.update(jh.load(KEPT / "stream_2.jaxhmm"), y[40:])[0].model, expected.model, rtol=1e-9)
+        assert_trees_close(
+            jh.online.update(jh.load(KEPT / "stream_2.jaxhmm"), y[40:])[0].model, expected.model, rtol=1e-9
+        )
 
 
 def test_functions_come_from_a_value_of_the_same_structure(tmp_path):

@@ -13,20 +13,20 @@ from jaxhmm.backends.job import Job, power_of_two
 from jaxhmm.backends.scan import Backend, padded_length
 from jaxhmm.backends.tiled.backend import Tiled
 
-Name = Literal["auto", "scan", "cpu", "gpu"]
+Name = Literal["auto", "scan", "cpu", "gpu"] | Backend
 
-_spent: collections.Counter[Hashable] = collections.Counter()  # counted seconds of the plain scan, on each kind of job
+_spent: dict[Hashable, float] = collections.defaultdict(float)  # the plain scan's counted seconds, by kind of job
 _exact: set[tuple[int, int]] = set()  # the shapes that have been compiled without padding
 
 
 class Request(NamedTuple):
     """What the user asked for, and where the data lie."""
 
-    backend: Name | Backend
+    backend: Name
     on_cpu: bool
 
 
-def request(backend: Name | Backend, *arrays: Any) -> Request:
+def request(backend: Name, *arrays: Any) -> Request:
     """The data lie where the first JAX array among `arrays` does, or else on the default device."""
     if not isinstance(backend, Backend) and backend not in ("auto", "scan", "cpu", "gpu"):
         raise ValueError(f'backend must be "auto", "scan", "cpu" or "gpu", got {backend!r}')

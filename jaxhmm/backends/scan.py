@@ -151,7 +151,7 @@ def _each(function: Callable[..., Result], lattice: Lattice, wrap: Callable[...,
 
 
 def _scan_until(longest: Any, size: int, step: Callable[..., Any], carry: Any, xs: Any, reverse: bool = False) -> Any:
-    """`lax.scan` over `size` positions or chunks of them, as far as the `longest` sequence goes. Later outputs are 0."""
+    """`lax.scan` over `size` positions or chunks of them, up to the `longest` sequence's end. Later outputs are 0."""
     count = len(jax.tree.leaves(xs)[0])
     needed = jnp.clip(-(-longest // max(size // count, 1)), 0, count)
 

@@ -42,9 +42,8 @@ class Transformable(Backend):
     asked: Request = dataclasses.field(kw_only=True)
 
     def run(self, operation: Operation[Result], lattice: Lattice) -> Vouched[Result]:
-        found = (
-            _log_prob(self.asked, lattice) if operation is Backend.log_prob else _run(self.asked, operation, lattice)
-        )
+        is_total = operation is Backend.log_prob
+        found: Any = _log_prob(self.asked, lattice) if is_total else _run(self.asked, operation, lattice)
         return found, jnp.ones(len(lattice.scores.emissions), bool)
 
 
@@ -89,8 +88,10 @@ def _run(asked: Request, operation: Operation[Any], lattice: Lattice) -> Any:
 
 @_run.defjvp
 def _differentiate(asked: Request, operation: Operation[Any], primals: Any, tangents: Any) -> Any:
-    (lattice,), (change,) = primals, tangents
-    return jax.jvp(lambda *x: operation(Backend(), Lattice(*x, lattice.lengths))[0], lattice[:2], change[:2])
+    def plain(weights: Weights, scores: Scores) -> Any:
+        return operation(Backend(), Lattice(weights, scores, primals[0].lengths))[0]
+
+    return jax.jvp(plain, primals[0][:2], tangents[0][:2])
 
 
 @functools.cache

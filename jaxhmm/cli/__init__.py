@@ -3,7 +3,10 @@
 import atexit
 import errno
 import gc
+import glob
 import os
+import re
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -39,5 +42,21 @@ def main() -> None:
         cache.mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError:
         return  # a read-only home costs only time
-    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache))
+    if os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache)) == str(cache):
+        _discard_damaged_entries(cache)
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+
+
+def _discard_damaged_entries(cache: Path) -> None:
+    """JAX warns of an entry that it cannot read, and compiles anew, but never writes over the entry."""
+    damaged, show = r"Error reading persistent compilation cache entry for '([^']+)'", warnings.showwarning
+
+    def discard_or_show(message: Warning | str, *details: Any, **named: Any) -> None:
+        if match := re.match(damaged, str(message)):
+            for entry in cache.glob(f"{glob.escape(match[1])}-*"):
+                entry.unlink(missing_ok=True)
+        else:
+            show(message, *details, **named)
+
+    warnings.filterwarnings("always", damaged)
+    warnings.showwarning = discard_or_show

@@ -1,6 +1,7 @@
 """Durations made of others. Their M-steps hand each part the counts of its own table."""
 
 import itertools
+from collections.abc import Sequence
 from typing import Any, Self
 
 import equinox as eqx
@@ -13,7 +14,7 @@ from jaxhmm import checks, parameters
 from jaxhmm.constraints import PROBABILITY
 from jaxhmm.durations.base import Duration, extend, log_tail, tail_rate, with_tail
 from jaxhmm.engine import logspace
-from jaxhmm.parameters import parameter
+from jaxhmm.parameters import Field, Parameter, parameter
 
 
 class Mixed(Duration):
@@ -23,7 +24,7 @@ class Mixed(Duration):
         parts: Families. The first has the first states, and so on.
     """
 
-    parts: tuple[Duration, ...] = eqx.field(converter=tuple)
+    parts: Field[Sequence[Duration], tuple[Duration, ...]] = eqx.field(converter=tuple)
 
     def check_shapes(self) -> None:
         if not self.parts or not all(isinstance(part, Duration) for part in self.parts):
@@ -64,7 +65,7 @@ class Tailed(Duration):
     """
 
     family: Duration
-    rate: Array = parameter(PROBABILITY)
+    rate: Parameter = parameter(PROBABILITY)
 
     def check_shapes(self) -> None:
         if not isinstance(self.family, Duration):

@@ -13,10 +13,11 @@ from jax import Array
 from jax.scipy.special import log_ndtr
 
 from jaxhmm import special
+from jaxhmm.checks import Numbers
 from jaxhmm.constraints import NON_NEGATIVE, POSITIVE
-from jaxhmm.durations.parametric import Parametric, limit_field
+from jaxhmm.durations.parametric import Parametric, limits_of
 from jaxhmm.engine import logspace
-from jaxhmm.parameters import parameter
+from jaxhmm.parameters import Field, Parameter, parameter
 
 SERIES_TERMS = 256
 
@@ -30,8 +31,8 @@ class Poisson(Parametric):
         shift: The shortest duration.
     """
 
-    rate: Array = parameter(NON_NEGATIVE)
-    max_duration: tuple[int, ...] = limit_field()
+    rate: Parameter = parameter(NON_NEGATIVE)
+    max_duration: Field[Numbers, tuple[int, ...]] = eqx.field(static=True, converter=limits_of)
     shift: int = eqx.field(default=1, static=True)
 
     @classmethod
@@ -57,9 +58,9 @@ class NegativeBinomial(Parametric):
         shift: The shortest duration.
     """
 
-    mean: Array = parameter(NON_NEGATIVE)
-    shape: Array = parameter(POSITIVE)
-    max_duration: tuple[int, ...] = limit_field()
+    mean: Parameter = parameter(NON_NEGATIVE)
+    shape: Parameter = parameter(POSITIVE)
+    max_duration: Field[Numbers, tuple[int, ...]] = eqx.field(static=True, converter=limits_of)
     shift: int = eqx.field(default=1, static=True)
 
     @classmethod
@@ -91,9 +92,9 @@ class Gamma(Parametric):
         max_duration: Where the geometric tail starts: one number, or one for each state.
     """
 
-    mean: Array = parameter(POSITIVE)
-    shape: Array = parameter(POSITIVE)
-    max_duration: tuple[int, ...] = limit_field()
+    mean: Parameter = parameter(POSITIVE)
+    shape: Parameter = parameter(POSITIVE)
+    max_duration: Field[Numbers, tuple[int, ...]] = eqx.field(static=True, converter=limits_of)
 
     @classmethod
     def like(cls, mean: np.ndarray, max_duration: int) -> Self:
@@ -129,9 +130,9 @@ class LogNormal(Parametric):
         max_duration: Where the geometric tail starts: one number, or one for each state.
     """
 
-    mean: Array = parameter()
-    variance: Array = parameter(POSITIVE)
-    max_duration: tuple[int, ...] = limit_field()
+    mean: Parameter = parameter()
+    variance: Parameter = parameter(POSITIVE)
+    max_duration: Field[Numbers, tuple[int, ...]] = eqx.field(static=True, converter=limits_of)
 
     @classmethod
     def like(cls, mean: np.ndarray, max_duration: int) -> Self:

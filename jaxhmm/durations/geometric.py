@@ -9,7 +9,7 @@ from jax import Array
 from jaxhmm import checks
 from jaxhmm.constraints import PROBABILITY
 from jaxhmm.durations.base import Duration, log_tail, tail_rate
-from jaxhmm.parameters import parameter
+from jaxhmm.parameters import Parameter, parameter
 
 
 class Geometric(Duration):
@@ -19,7 +19,7 @@ class Geometric(Duration):
         rate: (K,) the probability of ending at each step.
     """
 
-    rate: Array = parameter(PROBABILITY)
+    rate: Parameter = parameter(PROBABILITY)
 
     def check_shapes(self) -> None:
         checks.shape("rate", self.rate, ("K",))

@@ -1,7 +1,7 @@
 """The base of durations with a few parameters for each state."""
 
 import abc
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import equinox as eqx
 import jax
@@ -21,8 +21,12 @@ ITERATIONS = 8
 class Parametric(Duration):
     """A law that is exact up to `max_duration`, and from there keeps its hazard: the rest is a geometric tail."""
 
-    max_duration: eqx.AbstractVar[tuple[int, ...]]
     grows: bool = eqx.field(default=False, static=True, kw_only=True, repr=False)  # whether a fit may raise that
+
+    if TYPE_CHECKING:  # each subclass has this field
+
+        @property
+        def max_duration(self) -> tuple[int, ...]: ...
 
     @abc.abstractmethod
     def log_prob(self, steps: Array) -> Array:
@@ -109,5 +113,5 @@ class Parametric(Duration):
         return moved(jax.lax.fori_loop(0, ITERATIONS, improve, (zero, zero, jnp.zeros_like(counts)))[0])
 
 
-def limit_field() -> Any:
-    return eqx.field(static=True, converter=lambda x: checks.integers("max_duration", x))
+def limits_of(value: Any) -> tuple[int, ...]:
+    return checks.integers("max_duration", value)

@@ -8,11 +8,12 @@ import numpy as np
 from jax import Array
 
 from jaxhmm import checks
+from jaxhmm.checks import Numbers
 from jaxhmm.constraints import PROBABILITY, SIMPLEX, normalise
 from jaxhmm.durations.base import Duration, extend, log_tail, tail_rate
 from jaxhmm.engine import logspace
 from jaxhmm.engine.dynamics import MAX_DURATION
-from jaxhmm.parameters import parameter
+from jaxhmm.parameters import Field, Parameter, parameter
 
 
 class Table(Duration):
@@ -24,8 +25,8 @@ class Table(Duration):
             and from then on a segment ends with probability `tail[k]` at each step. 1 means no tail.
     """
 
-    probs: Array = parameter(SIMPLEX)
-    tail: Array | None = parameter(PROBABILITY, default=None)
+    probs: Parameter = parameter(SIMPLEX)
+    tail: Field[Numbers | None, Array | None] = parameter(PROBABILITY, default=None)
     grows: bool = eqx.field(default=False, static=True, kw_only=True, repr=False)  # whether a fit may add columns
 
     def check_shapes(self) -> None:

@@ -8,8 +8,10 @@ import numpy as np
 from jax import Array
 
 from jaxhmm import checks
+from jaxhmm.checks import Numbers
 from jaxhmm.durations.base import Duration
 from jaxhmm.engine.dynamics import MAX_DURATION
+from jaxhmm.parameters import Field
 
 
 class Uniform(Duration):
@@ -20,8 +22,10 @@ class Uniform(Duration):
         longest: K whole numbers.
     """
 
-    shortest: tuple[int, ...] = eqx.field(static=True, converter=lambda x: checks.integers("shortest", x))
-    longest: tuple[int, ...] = eqx.field(static=True, converter=lambda x: checks.integers("longest", x))
+    shortest: Field[Numbers, tuple[int, ...]] = eqx.field(
+        static=True, converter=lambda x: checks.integers("shortest", x)
+    )
+    longest: Field[Numbers, tuple[int, ...]] = eqx.field(static=True, converter=lambda x: checks.integers("longest", x))
 
     def check_shapes(self) -> None:
         checks.shape("longest", self.longest, (self.num_states,))

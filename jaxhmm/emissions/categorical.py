@@ -12,7 +12,7 @@ from jaxhmm import checks
 from jaxhmm.constraints import PROBABILITY, SIMPLEX, normalise
 from jaxhmm.emissions.base import Emission, is_count, weighted_sum
 from jaxhmm.engine import logspace
-from jaxhmm.parameters import parameter
+from jaxhmm.parameters import Parameter, parameter
 
 MOST_SYMBOLS = 2**24  # float32 holds every whole number up to this
 
@@ -48,7 +48,7 @@ class Categorical(Symbols):
         probs: (K, M), with rows that sum to 1.
     """
 
-    probs: Array = parameter(SIMPLEX)
+    probs: Parameter = parameter(SIMPLEX)
 
     def check_shapes(self) -> None:
         checks.shape("probs", self.probs, ("K", "M"))
@@ -90,7 +90,7 @@ class Bernoulli(Symbols):
         probs: (K,) the probability of 1.
     """
 
-    probs: Array = parameter(PROBABILITY)
+    probs: Parameter = parameter(PROBABILITY)
 
     def check_shapes(self) -> None:
         checks.shape("probs", self.probs, ("K",))
@@ -133,7 +133,7 @@ class MarkovChain(Symbols):
             the number of axes less 2.
     """
 
-    probs: Array = parameter(SIMPLEX)
+    probs: Parameter = parameter(SIMPLEX)
 
     def check_shapes(self) -> None:
         if self.probs.ndim < 3 or len(set(self.probs.shape[1:])) > 1 or not self.probs.size:

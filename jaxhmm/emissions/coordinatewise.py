@@ -15,7 +15,7 @@ from jaxhmm.emissions.base import Emission
 from jaxhmm.emissions.categorical import Bernoulli
 from jaxhmm.emissions.counts import Poisson
 from jaxhmm.emissions.gaussian import Gaussian
-from jaxhmm.parameters import parameter
+from jaxhmm.parameters import Parameter, parameter
 
 
 class Coordinatewise(Emission):
@@ -105,8 +105,8 @@ class DiagonalGaussian(Coordinatewise):
 
     scalar: ClassVar[type[Emission]] = Gaussian
 
-    mean: Array = parameter()
-    variance: Array = parameter(POSITIVE)
+    mean: Parameter = parameter()
+    variance: Parameter = parameter(POSITIVE)
 
     def check_shapes(self) -> None:
         super().check_shapes()
@@ -122,7 +122,7 @@ class MultivariateBernoulli(Coordinatewise):
 
     scalar: ClassVar[type[Emission]] = Bernoulli
 
-    probs: Array = parameter(PROBABILITY)
+    probs: Parameter = parameter(PROBABILITY)
 
 
 class MultivariatePoisson(Coordinatewise):
@@ -134,4 +134,4 @@ class MultivariatePoisson(Coordinatewise):
 
     scalar: ClassVar[type[Emission]] = Poisson
 
-    rate: Array = parameter(NON_NEGATIVE)
+    rate: Parameter = parameter(NON_NEGATIVE)

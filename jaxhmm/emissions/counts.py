@@ -11,7 +11,7 @@ from jax.scipy.special import betainc, gammainc, gammaincc
 from jaxhmm import checks, special
 from jaxhmm.constraints import NON_NEGATIVE, POSITIVE
 from jaxhmm.emissions.base import Emission, is_count, moments, weighted_sum
-from jaxhmm.parameters import parameter
+from jaxhmm.parameters import Parameter, parameter
 
 
 class Counts(Emission):
@@ -36,7 +36,7 @@ class Poisson(Counts):
         rate: (K,) the means. A state whose rate is 0 emits only zeros.
     """
 
-    rate: Array = parameter(NON_NEGATIVE)
+    rate: Parameter = parameter(NON_NEGATIVE)
 
     def check_shapes(self) -> None:
         checks.shape("rate", self.rate, ("K",))
@@ -73,8 +73,8 @@ class NegativeBinomial(Counts):
         shape: (K,). The law tends to Poisson's as it grows.
     """
 
-    mean: Array = parameter(NON_NEGATIVE)
-    shape: Array = parameter(POSITIVE)
+    mean: Parameter = parameter(NON_NEGATIVE)
+    shape: Parameter = parameter(POSITIVE)
 
     def check_shapes(self) -> None:
         checks.shape("mean", self.mean, ("K",))

@@ -12,7 +12,7 @@ from jaxhmm import checks, special
 from jaxhmm.constraints import POSITIVE
 from jaxhmm.emissions.base import Emission, is_positive, least_weight, moments, weighted_sum
 from jaxhmm.emissions.gaussian import RELATIVE_FLOOR, variance_floor
-from jaxhmm.parameters import parameter
+from jaxhmm.parameters import Parameter, parameter
 
 
 class Exponential(Emission):
@@ -22,7 +22,7 @@ class Exponential(Emission):
         rate: (K,) 1 over the means.
     """
 
-    rate: Array = parameter(POSITIVE)
+    rate: Parameter = parameter(POSITIVE)
 
     def check_shapes(self) -> None:
         checks.shape("rate", self.rate, ("K",))
@@ -74,8 +74,8 @@ class Gamma(Emission):
         shape: (K,).
     """
 
-    mean: Array = parameter(POSITIVE)
-    shape: Array = parameter(POSITIVE)
+    mean: Parameter = parameter(POSITIVE)
+    shape: Parameter = parameter(POSITIVE)
 
     def check_shapes(self) -> None:
         checks.shape("mean", self.mean, ("K",))

@@ -11,7 +11,7 @@ from jax.scipy.special import betainc, ndtr
 from jaxhmm import checks, special
 from jaxhmm.constraints import POSITIVE
 from jaxhmm.emissions.base import Emission, is_positive, least_weight, moments, weighted_sum
-from jaxhmm.parameters import parameter
+from jaxhmm.parameters import Parameter, parameter
 
 RELATIVE_FLOOR = 1e-10  # of the data's variance
 
@@ -24,8 +24,8 @@ class Gaussian(Emission):
         variance: (K,), or a scalar that all states share.
     """
 
-    mean: Array = parameter()
-    variance: Array = parameter(POSITIVE)
+    mean: Parameter = parameter()
+    variance: Parameter = parameter(POSITIVE)
 
     def check_shapes(self) -> None:
         checks.shape("mean", self.mean, ("K",))
@@ -126,9 +126,9 @@ class StudentT(Emission):
         df: (K,) the degrees of freedom.
     """
 
-    location: Array = parameter()
-    scale: Array = parameter(POSITIVE)
-    df: Array = parameter(POSITIVE)
+    location: Parameter = parameter()
+    scale: Parameter = parameter(POSITIVE)
+    df: Parameter = parameter(POSITIVE)
 
     def check_shapes(self) -> None:
         checks.shape("location", self.location, ("K",))

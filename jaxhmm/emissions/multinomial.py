@@ -11,7 +11,7 @@ from jax import Array
 from jaxhmm import checks, special
 from jaxhmm.constraints import SIMPLEX, normalise
 from jaxhmm.emissions.counts import Counts
-from jaxhmm.parameters import parameter
+from jaxhmm.parameters import Parameter, parameter
 
 
 class Multinomial(Counts):
@@ -24,7 +24,7 @@ class Multinomial(Counts):
 
     vectors: ClassVar[bool | None] = True
 
-    probs: Array = parameter(SIMPLEX)
+    probs: Parameter = parameter(SIMPLEX)
     trials: int = eqx.field(default=1, static=True)
 
     def check_shapes(self) -> None:

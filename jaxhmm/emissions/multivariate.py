@@ -10,7 +10,7 @@ from jaxhmm import checks
 from jaxhmm.constraints import POSITIVE_DEFINITE
 from jaxhmm.emissions.base import moments
 from jaxhmm.emissions.linear import LinearGaussian
-from jaxhmm.parameters import parameter
+from jaxhmm.parameters import Parameter, parameter
 
 
 class MultivariateGaussian(LinearGaussian):
@@ -21,8 +21,8 @@ class MultivariateGaussian(LinearGaussian):
         covariance: (K, E, E), or (E, E) if all states share it.
     """
 
-    mean: Array = parameter()
-    covariance: Array = parameter(POSITIVE_DEFINITE)
+    mean: Parameter = parameter()
+    covariance: Parameter = parameter(POSITIVE_DEFINITE)
 
     def check_shapes(self) -> None:
         checks.shape("mean", self.mean, ("K", "E"))

@@ -1,7 +1,7 @@
 """Families whose states draw on the states of another: one each, or a mixture of several."""
 
 import abc
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxhmm import checks
+from jaxhmm.checks import Numbers
 from jaxhmm.constraints import SIMPLEX, normalise
 from jaxhmm.emissions.base import Emission, least_weight, moments
 from jaxhmm.emissions.categorical import draw_symbols
@@ -17,13 +18,16 @@ from jaxhmm.emissions.coordinatewise import DiagonalGaussian
 from jaxhmm.emissions.gaussian import Gaussian
 from jaxhmm.emissions.multivariate import MultivariateGaussian
 from jaxhmm.engine import logspace
-from jaxhmm.parameters import parameter
+from jaxhmm.parameters import Field, Parameter, parameter
 
 
 class Nested(Emission):
     """Takes the observations that its inner `family` takes."""
 
-    family: eqx.AbstractVar[Emission]
+    if TYPE_CHECKING:  # each subclass has this field
+
+        @property
+        def family(self) -> Emission: ...
 
     @abc.abstractmethod
     def spread_weights(self, y: Array, weights: Array, inputs: Array | None) -> Array:
@@ -86,7 +90,7 @@ class Shared(Nested):
     """
 
     family: Emission
-    index: tuple[int, ...] = eqx.field(static=True, converter=lambda x: checks.integers("index", x))
+    index: Field[Numbers, tuple[int, ...]] = eqx.field(static=True, converter=lambda x: checks.integers("index", x))
 
     def check_shapes(self) -> None:
         super().check_shapes()
@@ -126,7 +130,7 @@ class Mixture(Nested):
         family: A family of K * C states, in which the components of a state are adjacent.
     """
 
-    weights: Array = parameter(SIMPLEX)
+    weights: Parameter = parameter(SIMPLEX)
     family: Emission
 
     def check_shapes(self) -> None:

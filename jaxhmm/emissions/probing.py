@@ -40,7 +40,7 @@ def _trace(family: Emission, width: int | None) -> Any:
         for x in leaves
     )
     event = (family.lags + 1,) * bool(family.lags) + family.event_shape
-    data = (None if x is None else jax.ShapeDtypeStruct((2, *x), dtype) for x in (event, width and (width,)))
+    data = jax.ShapeDtypeStruct((2, *event), dtype), jax.ShapeDtypeStruct((2, width), dtype) if width else None
     return _trace_shapes(structure, tuple(shapes), *data)
 
 

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, Self
 
 import equinox as eqx
@@ -15,6 +15,7 @@ from jax import Array
 
 from jaxhmm import checks
 from jaxhmm.emissions.base import Emission
+from jaxhmm.parameters import Field
 
 
 class Product(Emission):
@@ -26,7 +27,7 @@ class Product(Emission):
 
     partial: ClassVar[bool] = True
 
-    parts: tuple[Emission, ...] = eqx.field(converter=tuple)
+    parts: Field[Sequence[Emission], tuple[Emission, ...]] = eqx.field(converter=tuple)
 
     def check_shapes(self) -> None:
         if not self.parts or not all(isinstance(part, Emission) for part in self.parts):

@@ -11,12 +11,13 @@ import numpy as np
 from jax import Array
 
 from jaxhmm import checks
+from jaxhmm.checks import Numbers
 from jaxhmm.constraints import POSITIVE, POSITIVE_DEFINITE
 from jaxhmm.emissions.base import moments
 from jaxhmm.emissions.linear import LinearGaussian
 from jaxhmm.frames import Frame, Framed
 from jaxhmm.linear import product
-from jaxhmm.parameters import parameter
+from jaxhmm.parameters import Field, Parameter, parameter
 
 
 class Regressive(LinearGaussian, Framed):
@@ -25,10 +26,10 @@ class Regressive(LinearGaussian, Framed):
     vectors: ClassVar[bool | None] = None
     clustered: ClassVar[bool] = False
 
-    intercept: Array = parameter()
-    coefficients: Array = parameter()
-    variance: Any = parameter(POSITIVE, default=None)
-    covariance: Any = parameter(POSITIVE_DEFINITE, default=None)
+    intercept: Parameter = parameter()
+    coefficients: Parameter = parameter()
+    variance: Field[Numbers | None, Any] = parameter(POSITIVE, default=None)
+    covariance: Field[Numbers | None, Any] = parameter(POSITIVE_DEFINITE, default=None)
     frame: Frame | None = eqx.field(default=None, kw_only=True, repr=False)
 
     @abc.abstractmethod

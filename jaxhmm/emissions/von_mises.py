@@ -12,7 +12,7 @@ from jax.scipy.special import i0e, i1e
 from jaxhmm import checks, special
 from jaxhmm.constraints import POSITIVE
 from jaxhmm.emissions.base import Emission, weighted_sum
-from jaxhmm.parameters import parameter
+from jaxhmm.parameters import Parameter, parameter
 
 LEAST_RESULTANT = 1e-6  # the law is then uniform to that precision
 
@@ -25,8 +25,8 @@ class VonMises(Emission):
         concentration: (K,); about 1 over the variance, when it is large.
     """
 
-    mean: Array = parameter()
-    concentration: Array = parameter(POSITIVE)
+    mean: Parameter = parameter()
+    concentration: Parameter = parameter(POSITIVE)
 
     def check_shapes(self) -> None:
         checks.shape("mean", self.mean, ("K",))

@@ -50,6 +50,7 @@ def filter(weights: Weights, scores: Scores, length: Array, scan: Scan = lax.sca
 
 def smooth(weights: Weights, scores: Scores, length: Array, lag: int) -> Array:
     """(T, K) the filter at t + `lag`, or at the last position, taken back to t by the backward step."""
+    assert weights.window is not None
     count = len(scores.emissions)
     size = min(max(SMOOTHED_AT_ONCE, lag), count)
     scores = jax.tree.map(lambda x: jnp.pad(x, [(0, size + lag)] + [(0, 0)] * (x.ndim - 1)), scores)

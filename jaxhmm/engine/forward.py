@@ -56,7 +56,9 @@ def advance(
     ends, age = (window[0], None) if weights.ending is None else add(window + weights.ending)
     if scores.segment_ends is not None:
         ends += scores.segment_ends
-    starts, state = add(ends[:, None] + (weights.transitions if scores.transitions is None else scores.transitions))
+    transitions = weights.transitions if scores.transitions is None else scores.transitions
+    assert transitions is not None
+    starts, state = add(ends[:, None] + transitions)
     aged = jnp.concatenate([starts[None], window[:-1]])
     if weights.staying is None:
         return aged, Kernel(age, None, state)

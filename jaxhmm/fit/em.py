@@ -122,7 +122,7 @@ class Climb:
         small = not self.model.longest and sum(np.size(x) for x in leaves) <= 256
         effort = Effort.LEAST if small else self.dataset.effort
         arrays, report = _maximise(self.model, totals, self.free, self.dataset.spread, self.prior, effort=effort)
-        new = structure.unflatten([old if x is None else x for old, x in zip(leaves, arrays, strict=True)])
+        new = jax.tree.unflatten(structure, [old if x is None else x for old, x in zip(leaves, arrays, strict=True)])
         report = np.asarray(report)
         return new, report[2:] > 0, float(report[0]), float(report[1])
 

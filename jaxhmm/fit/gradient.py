@@ -101,5 +101,5 @@ def fit_gradient(
             frames.release(fitted), np.array(watch.log_probs), watch.converged, message, unvisited, collapsed, count
         )
 
-    # A line search compares likelihoods, which float32 rounds by more than the usual tolerance from 100 observations on.
+    # A line search compares likelihoods, which float32 rounds by more than the usual tolerance.
     return restarts.best_fit(climb, starts, data, frozen, prior, in_float64=by_lbfgs and tolerance is not None)

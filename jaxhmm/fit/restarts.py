@@ -22,7 +22,7 @@ FEWEST_VISITS = 3  # that say anything of how long a state lasts
 
 
 def check_starts(model: Model | Sequence[Model]) -> list[Model]:
-    starts = list(model) if isinstance(model, list | tuple) else [model]
+    starts: list[Any] = list(model) if isinstance(model, list | tuple) else [model]
     if not starts or not all(isinstance(start, Model) for start in starts):
         raise TypeError("model must be an HMM or an HSMM, or a list of them")
     layouts = {(jax.tree.structure(start), *map(np.shape, jax.tree.leaves(start))) for start in starts}
@@ -67,7 +67,9 @@ def _settled(climb: Any, start: Model, dataset: Dataset, in_float64: bool, may_g
     while True:
         with dataset.scope():
             fit = climb(parameters.cast(start, dataset.dtype), dataset)
-            if dataset.dtype == np.float32 and (fit.decreased or is_strained(fit.model, fit.collapsed, dataset)):
+            if dataset.dtype == np.float32 and (
+                fit.decreased or is_strained(fit.model, np.asarray(fit.collapsed), dataset)
+            ):
                 dataset = dataset.in_float64
             elif may_grow and (grown := _grown(fit.model, dataset, frozen)):
                 start = grown
@@ -94,7 +96,7 @@ def _require_determined(model: Model, dataset: Dataset, frozen: Frozen, prior: P
         return
     if prior is not None and np.any(prior.transitions):
         return
-    free = np.broadcast_to(free_mask(model, frozen).transitions, model.transitions.shape).any((1, 2))
+    free: Any = np.broadcast_to(free_mask(model, frozen).transitions, model.transitions.shape).any((1, 2))
     moves = len(dataset.lengths) - np.searchsorted(np.sort(dataset.lengths), np.arange(1, len(free) + 1), "right")
     if (few := np.flatnonzero(free & (moves < model.num_states**2))).size:
         raise ValueError(

@@ -4,6 +4,7 @@ from typing import Any, Generic, TypeVar
 
 import equinox as eqx
 import numpy as np
+from jax import Array
 
 from jaxhmm.models import Model
 
@@ -31,8 +32,8 @@ class Fit(eqx.Module, Generic[Fitted]):
     log_probs: np.ndarray
     converged: bool = eqx.field(static=True)
     message: str = eqx.field(static=True)
-    unvisited: np.ndarray
-    collapsed: np.ndarray
+    unvisited: np.ndarray | Array
+    collapsed: np.ndarray | Array
     num_parameters: int | None = eqx.field(static=True)
     decreased: bool = eqx.field(default=False, static=True)
     history: Fitted | None = None

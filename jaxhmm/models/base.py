@@ -2,7 +2,7 @@
 
 import abc
 import math
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 import equinox as eqx
 import jax
@@ -44,10 +44,19 @@ class Model(Parameters):
     - `backend`: "auto", "scan", "cpu" or "gpu". The results agree to rounding.
     """
 
-    initial: eqx.AbstractVar[Any]
-    transitions: eqx.AbstractVar[Any]
-    emissions: eqx.AbstractVar[Emission]
-    final: eqx.AbstractVar[Array | None]
+    if TYPE_CHECKING:  # each subclass has these fields, in its own order
+
+        @property
+        def initial(self) -> Any: ...
+
+        @property
+        def transitions(self) -> Any: ...
+
+        @property
+        def emissions(self) -> Emission: ...
+
+        @property
+        def final(self) -> Array | None: ...
 
     def check_shapes(self) -> None:
         self._check_family("emissions", Emission)
@@ -234,7 +243,7 @@ class Model(Parameters):
             return running.run(tasks.filter, self, self.read(y, lengths, inputs, allowed), backend)
         if self.varying and not isinstance(self.transitions, Logistic):
             raise ValueError("a filter cannot go on from a state when the transitions are a list of T - 1 matrices")
-        is_batch = isinstance(state, list) or np.ndim(getattr(state, "window", None)) > 2
+        is_batch = isinstance(state, list) or np.ndim(getattr(state, "window", 0)) > 2
         given = self.read(y, lengths, inputs, allowed, held=state, is_batch=is_batch)
         return running.run(tasks.filter, self, reading.resume(self.emissions, given, state), backend)
 
@@ -315,7 +324,7 @@ class Model(Parameters):
         inputs: Numbers | None = None,
         allowed: Numbers | None = None,
         backend: Name = "auto",
-    ) -> list[Path]: ...  # type: ignore[overload-overlap]
+    ) -> list[Path]: ...
 
     @overload
     def sample_path(

@@ -53,10 +53,12 @@ def split(data: Batch | list[Batch], event_rank: int, job: Job, backend: Backend
         flat = flat.map_positions(lambda x: checks.grow(x, 1, padded))
     if rows == count:
         return [Piece(flat, range(count))]
-    return [
-        Piece(flat.map(lambda x, i=i: checks.grow(x[i : i + rows], 0, rows)), range(i, min(i + rows, count)))
-        for i in range(0, job.rows, rows)
-    ]
+
+    def piece(first: int) -> Piece:
+        own = flat.map(lambda x: checks.grow(x[first : first + rows], 0, rows))
+        return Piece(own, range(first, min(first + rows, count)))
+
+    return list(map(piece, range(0, job.rows, rows)))
 
 
 def in_turn(function: Callable[[Batch], Any], batch: Batch, job: Job) -> Any:

@@ -126,7 +126,7 @@ def _refuse_columns(emissions: Emission, y: Any, batches: list[Batch]) -> None:
         )
     if checks.is_table(y) and sequences > 1:
         raise ValueError(
-            f"y is a table with {steps.pop()} columns, but {type(emissions).__name__} emissions take one number at each "
+            f"y is a table of {steps.pop()} columns, but {type(emissions).__name__} emissions take one number at each "
             "step. Pick a column, or use a family of vectors. If each row is a sequence, pass y.to_numpy()"
         )
 

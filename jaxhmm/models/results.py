@@ -62,7 +62,7 @@ class Method(Protocol[Options, Result]):
     """To a type checker, a method that gives a result for an array and a list of them for a list of sequences."""
 
     @overload
-    def __call__(self, y: Sequences, *args: Options.args, **kwargs: Options.kwargs) -> list[Result]: ...  # type: ignore[overload-overlap]
+    def __call__(self, y: Sequences, *args: Options.args, **kwargs: Options.kwargs) -> list[Result]: ...
 
     @overload
     def __call__(self, y: Numbers, *args: Options.args, **kwargs: Options.kwargs) -> Result: ...

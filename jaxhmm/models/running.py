@@ -26,9 +26,7 @@ if TYPE_CHECKING:
 Task = Callable[..., Vouched[Any]]  # takes a back end, a model, a batch (B, T, ...), and its own options
 
 
-def run(
-    task: Task, model: "Model", given: Batch | list[Batch], backend: Name | Backend, *options: Any, copies: int = 1
-) -> Any:
+def run(task: Task, model: "Model", given: Batch | list[Batch], backend: Name, *options: Any, copies: int = 1) -> Any:
     """The task's results, in the shape of the data. It scans each sequence so many `copies` times."""
     rank, first = len(model.emissions.event_shape), given[:1] if isinstance(given, list) else [given]
     asked = backends.request(backend, *(x.y for x in first), *jax.tree.leaves(model))
@@ -88,7 +86,7 @@ def sharing_states(lattice: Lattice) -> Lattice:
         edges = [(0, 0)] * (x.ndim - axes) + [(0, tuning.padded_states(states) - states)] * axes
         return jnp.pad(x, edges, constant_values=-jnp.inf)
 
-    return Lattice(*jax.tree.map_with_path(pad, lattice[:2]), lattice.lengths)
+    return jax.tree.map_with_path(pad, lattice._replace(lengths=None))._replace(lengths=lattice.lengths)
 
 
 @compiled

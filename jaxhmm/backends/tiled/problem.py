@@ -76,7 +76,7 @@ def expected(lattice: Lattice, total: Array, counts: Tables | None, found: Posit
     closing, ending = (
         jnp.concatenate([x[:, :last], x[:, last:].sum(1, keepdims=True)], 1) for x in (counts.closing, counts.durations)
     )
-    staying = None
+    staying: Any = None
     if counts.lingering is not None:  # row r of each of these stands for r steps in the tail
         tails = counts.closing[:, last:], counts.durations[:, last:], counts.lingering
         staying = sum((x * jnp.arange(x.shape[1], dtype=x.dtype)[None, :, None]).sum(1) for x in tails)

@@ -1,5 +1,6 @@
 """Online EM over data that are all at hand."""
 
+import functools
 from typing import Any
 
 import equinox as eqx
@@ -114,13 +115,17 @@ def _feed(
     if checks.is_concrete(state, batch):
         size = min(power_of_two(max(CHUNK // rows, 1)), SHORT if length <= 8 * SHORT else LONG)
     for start in progress.track(range(0, length, size), -(-length // size), "online EM", progress_bar):
-        chunk = batch.map_positions(lambda x, start=start: checks.grow(_host(x)[:, start : start + size], 1, size))
+        chunk = batch.map_positions(functools.partial(_window, start, size))
         left = batch.lengths if size >= length else np.clip(batch.lengths - start, 0, size)
         state, found = online.advance(state, chunk._replace(lengths=left), False, bool(stride), backend)
         kept = slice((-start - 1) % max(stride, 1), length - start, stride)
         history = jax.tree.map(lambda x, kept=kept: _host(x)[:, kept] if eqx.is_array(x) else x, found.history)
         parts.append(found._replace(history=history))
     return state, online.crop(state, _concatenate(parts), length)
+
+
+def _window(start: int, size: int, x: Any) -> Any:
+    return checks.grow(_host(x)[:, start : start + size], 1, size)
 
 
 def _host(x: Any) -> Any:

@@ -1,7 +1,26 @@
 """The M-step of online EM, and the estimates that average over its steps."""
 
-import numpy as np
 import functools
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxhmm import parameters
+from jaxhmm.backends.scan import Backend
+from jaxhmm.backends.tiled.backend import Tiled
+from jaxhmm.backends.tiled.loops import PLAIN, Loops
+from jaxhmm.emissions import Emission
+from jaxhmm.engine import logspace
+from jaxhmm.fit import steps
+from jaxhmm.fit.online import processes, stream
+from jaxhmm.fit.online.schedule import Average, Plan
+from jaxhmm.fit.online.stream import Stream, Summary
+from jaxhmm.models import HSMM, Model
+
 ENOUGH = 3  # recent observations that a state needs before its emissions move
 RARE = 0.01  # recent occurrences below which an event's chance is not lowered further
 
@@ -53,7 +72,11 @@ def start(model: Model, streams: Any, average: Average) -> Learner:
     learner = Learner(model, _derive(model), None, streams)
     if average is True:
         nothing = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(lambda: _summary(learner)[0]))
-        return learner._replace(record=Record(model.emissions, nothing, jnp.zeros((), model.dtype), None if model.longest else model.transitions))
+        return learner._replace(
+            record=Record(
+                model.emissions, nothing, jnp.zeros((), model.dtype), None if model.longest else model.transitions
+            )
+        )
     error = parameters.map_parameters(lambda _, x: jnp.zeros_like(x), model)
     return learner if average is False else learner._replace(average=(model, error))
 

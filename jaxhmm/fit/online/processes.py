@@ -116,8 +116,10 @@ class SemiMarkov(NamedTuple):
         weights = Weights(self.initial, self.lasting, self.transitions, self.ending, self.lasting, self.staying)
         after, kernel = forward.advance(weights, window, Scores(scores), functools.partial(_log_sum, loops))
         after = jnp.where(started, after, forward.start(weights)[0])
-        kernel = kernel._replace(tail=jnp.where(started, kernel.tail, jnp.array([[0], [1]], window.dtype)))
         assert kernel.age is not None
+        assert kernel.tail is not None
+        tail = jnp.where(started, kernel.tail, jnp.array([[0], [1]], window.dtype))  # the first segment arrives
+        age, kernel = kernel.age, kernel._replace(tail=tail)
 
         def on_entry(moves: Array) -> Array:
             return _aged(kernel, moves, jnp.zeros((len(window), *moves.shape), moves.dtype))
@@ -126,8 +128,8 @@ class SemiMarkov(NamedTuple):
         moves = (
             on_entry(jnp.where(started, 0, eye)),
             on_entry(kernel.state.T[:, :, None] * eye[:, None, :]),
-            on_entry(kernel.state.T[:, None, :] * kernel.age[None]),
-            jnp.pad(kernel.tail[0][None, :, None] * eye[None], ((len(window) - 1, 0), (0, 0), (0, 0))),
+            on_entry(kernel.state.T[:, None, :] * age[None]),
+            jnp.pad(tail[0][None, :, None] * eye[None], ((len(window) - 1, 0), (0, 0), (0, 0))),
         )
         predicted = loops.log_sum(same, after + self.lasting)
         peak, gain = _gain(loops, predicted, scores)
@@ -135,6 +137,7 @@ class SemiMarkov(NamedTuple):
         return Step(after + (gain - logspace.finite(logspace.log(evidence)))[None], peak, evidence, kernel, moves)
 
     def carry(self, loops: Loops, kernel: Kernel, sums: Array) -> Array:
+        assert kernel.age is not None
         ended = loops.sum(lambda row, share: _expand(share, row.ndim) * row, sums, kernel.age)
         return _aged(kernel, _mix(loops, kernel.state, ended), sums)
 

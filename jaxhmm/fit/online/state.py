@@ -205,9 +205,11 @@ def update(
     return precision.held((state, found)) if wide else (state, found)
 
 
-def as_batch(model: Model, *arguments: Any, is_batch: bool = False) -> tuple[Batch, int | None]:
+def as_batch(
+    model: Model, y: Any, lengths: Any, inputs: Any, allowed: Any, is_batch: bool = False
+) -> tuple[Batch, int | None]:
     """A user's data as a batch (B, T, ...) with lengths, and the number of streams: None for a lone one."""
-    given = model.read(*arguments, is_batch=is_batch)
+    given = model.read(y, lengths, inputs, allowed, is_batch=is_batch)
     if isinstance(given, list):
         if not given:
             raise ValueError("y must hold at least one stream, but it is an empty list")

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxhmm.fit.starts import clusters
 
-MOST_SPLIT = 3  # states that a regrouping tries to split
+MOST_SPLIT = 2  # states that a regrouping tries to split
 
 
 class Guess(NamedTuple):
@@ -32,14 +32,13 @@ class Guesser(NamedTuple):
     def varied(self) -> Iterator[Guess]:
         """Those that most often win come first."""
         levels, contrasts, count = self.levels, self.contrasts, self.states
-        plain = self._labels(levels)
-        yield self._guess(
-            plain, 0.75, np.eye(count)
-        )  # noise makes labels flicker, so states are stickier than they look
+        plain, signs = self._labels(levels), np.where(np.arange(len(levels)) % 2, -1, 1)[:, None]
+        yield self._guess(plain, 0.75, np.eye(count))  # noise makes labels flicker: states are stickier than they look
         yield self._smoothed(contrasts, 16)
         yield self._guess(self._labels(levels, far=True))  # rare levels
         yield self._guess(plain, 0.3, self._cycle())  # alternation, and cycles
         yield self._smoothed(levels, 4)
+        yield self._guess(self._labels(signs * clusters.smooth(signs * contrasts, 7)))  # alternation that is faint
         yield self._smoothed(contrasts, 64)
         yield self._smoothed(levels, 32)
         yield self._smoothed(contrasts, 4)
@@ -56,10 +55,11 @@ class Guesser(NamedTuple):
                 yield self._smoothed(self.contrasts, width)
 
     def regrouped(self, posterior: np.ndarray, scores: np.ndarray, splits: int = MOST_SPLIT) -> Iterator[Guess]:
-        """A fit's two most alike states become one, which frees a state for the worst-explained data, or for a split."""
+        """A fit's two most alike states become one, which frees a state for the worst-explained data or a split."""
         if self.states < 2:
             return
-        gains = posterior.T @ np.maximum(scores - scores.max(1, keepdims=True), -100)
+        behind = np.maximum(scores - scores.max(1, keepdims=True), -100)
+        gains = posterior.T @ behind
         losses = np.where(np.eye(self.states), np.inf, gains.diagonal()[:, None] - gains)
         freed, heir = np.unravel_index(losses.argmin(), losses.shape)
         merged = posterior.copy()
@@ -75,10 +75,13 @@ class Guesser(NamedTuple):
         yield given_to_freed(fit <= np.partition(fit, rare)[rare])
         for state in np.argsort(-merged.sum(0))[: min(splits, self.states - 1)]:
             if (own := merged[:, state] > 0.5).sum() > 1:
-                features = clusters.smooth(self.levels * own[:, None], 3)
-                chosen = own.copy()
-                chosen[own] = clusters.k_means(features[own], 2, None, self.rng) == 1
-                yield given_to_freed(chosen)
+                by_level = clusters.smooth(self.levels * own[:, None], 3)[own]
+                by_fit = clusters.smooth(np.where(own, behind[:, state] + scores.max(1), 0)[:, None], 7)[own]
+                by_fit /= clusters.smooth(1.0 * own[:, None], 7)[own]
+                for features in (by_level, by_fit):
+                    chosen = own.copy()
+                    chosen[own] = clusters.k_means(features, 2, None, self.rng) == 1
+                    yield given_to_freed(chosen)
 
     def _labels(self, features: np.ndarray, far: bool = False) -> np.ndarray:
         return clusters.k_means(features, self.states, self.allowed, self.rng, far)

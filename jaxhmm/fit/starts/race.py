@@ -57,7 +57,7 @@ def run(
     try:
         final = heat = Course(template, _excerpt(data, FINAL), rng, backend)
     except NotImplementedError:  # a family without an M-step
-        dataset = Dataset(template, *_arguments(_excerpt(data, HEAT)), backend)
+        dataset = _dataset(template, _excerpt(data, HEAT), backend)
         sticky = template.replace(
             transitions=0.9 * np.eye(template.num_states) + 0.1 * np.asarray(template.transitions)
         )
@@ -93,7 +93,7 @@ class Course:
         work = len(data.y) * (sum(x.size for x in parameters.floats(template)) + 32 * states)
         self.iterations = int(np.clip(WORK // (16 * work), FEWEST_ITERATIONS, MOST_ITERATIONS))
 
-        dataset = Dataset(template, *_arguments(data), backend)
+        dataset = _dataset(template, data, backend)
         pooled, collapsed = self._set(dataset.in_float64 if dtype == np.float64 else dataset)
         if dtype is None and restarts.is_strained(pooled, collapsed, self.dataset):
             self._set(dataset.in_float64)
@@ -123,10 +123,8 @@ class Course:
 
     def enter(self, model: Model) -> Climb:
         """A climb that has taken its first iteration."""
-        model = frames.anchor(
-            frames.release(parameters.cast(model, self.dataset.dtype)), self._free, *self.dataset.frames
-        )
-        climb = Climb(*model, self.dataset, None, None)
+        model = frames.release(parameters.cast(model, self.dataset.dtype))
+        climb = Climb(*frames.anchor(model, self._free, *self.dataset.frames), self.dataset, None, None)
         _advance(climb)
         return climb
 
@@ -140,7 +138,7 @@ class Course:
         return self._crop(found.states), self._crop(lattice.scores.emissions)
 
     def finished(self, model: Model) -> Model:
-        """The model for the user. The race saw only some of the data, so it must not rule out what the template allows."""
+        """The model for the user. The race saw only some data, so it must not rule out what the template allows."""
 
         def keep(rule: Any, old: np.ndarray, new: np.ndarray) -> np.ndarray:
             return rule.keep_possible(old, new, min(LEAST_PROBABILITY, 1 / len(self.data.y)), True)
@@ -149,7 +147,7 @@ class Course:
         return parameters.map_parameters(keep, *jax.device_get((template, frames.release(model))))
 
     def _set(self, dataset: Dataset) -> tuple[Model, np.ndarray]:
-        """Take up a dataset. Returns the model of identical states that fits it, and whether they are at their floor."""
+        """Take up a dataset. Returns the identical states that fit it, and whether they are at their floor."""
         self.dataset, states = dataset, self.template.num_states
         with dataset.scope():
             start = parameters.cast(self.template, dataset.dtype)
@@ -172,7 +170,7 @@ class Course:
         weights, moves = guess
         if softened:
             weights, moves = weights + (0.01 * weights.sum(0) + 0.5) / len(weights), moves + 1 / len(moves)
-        states = np.zeros(self._found.states.shape, self.dataset.dtype)
+        states: Any = np.zeros_like(self._found.states)
         states[0, : len(weights), : len(moves)] = np.where(self._possible, weights, 0)
         climb = Climb(self._base.model, self._base.free, self.dataset, None, None)
         if self.latent:  # a mixture's components must be set apart, and then settle
@@ -238,5 +236,5 @@ def _excerpt(data: Batch, size: int) -> Batch:
     return data.map_positions(lambda x: x[np.add.outer(firsts, np.arange(size // STRETCHES)).ravel()])
 
 
-def _arguments(data: Batch) -> tuple[Any, ...]:
-    return data.y, None, data.inputs, data.allowed
+def _dataset(template: Model, data: Batch, backend: Name) -> Dataset:
+    return Dataset(template, data.y, None, data.inputs, data.allowed, backend)

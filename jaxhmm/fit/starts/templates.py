@@ -63,7 +63,7 @@ def _refuse_rows(y: Any, count: int, width: int) -> None:
     if count > width and (width <= WIDEST_ROW or not (isinstance(y, list | tuple) and hasattr(y[0], "shape"))):
         raise ValueError(
             f"y of shape {(count, width)} could be one sequence of vectors or a batch of short ones: for vectors, "
-            "pass [y] or name their family; for a batch, pass emissions=jh.emissions.Gaussian, or an array with lengths="
+            "pass [y] or name their family; for a batch, name a scalar family, or pass an array with lengths="
         )
 
 
