@@ -5,7 +5,7 @@ import sys
 
 from benchmarks.timing import describe_machine
 
-NAMES = ["hmm", "hsmm", "online", "features", "breadth", "scale", "polya", "ion"]
+NAMES = ["first_answer", "starts", "stays", "hmm", "hsmm", "online", "features", "breadth", "scale", "polya", "ion"]
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(NAMES):

@@ -185,9 +185,9 @@ class PositiveDefinite(Constraint):
 
 
 def normalise(counts: Array, old: Array, free: Any = True) -> Array:
-    """The laws, along the last axis, that best fit `counts` and keep the entries of `old` that are not `free`.
+    """The distributions, along the last axis, that best fit `counts` and keep the entries of `old` that are not `free`.
 
-    A law without counts stays as it was.
+    A distribution without counts stays as it was.
     """
     if free is False:
         return old

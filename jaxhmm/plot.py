@@ -17,7 +17,20 @@ MOST_IN_LEGEND = 10
 
 
 def states(y: Any, path: Any, *, time: Any = None, ax: Axes | None = None) -> Axes:
-    """The observations (T,) or (T, E), on bands of colour for a `path`: states (T,), or a result of `viterbi`."""
+    """The observations, on bands of colour for their states.
+
+    Args:
+        y: (T,) or (T, E).
+        path: States (T,), or a result of `viterbi`.
+        time: (T,) the positions along the horizontal axis.
+        ax: Where to draw. The default is a new figure.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> axes = jh.plot.states([0.1, 0.3, 2.0], [0, 0, 1])
+    """
     y, path = np.asarray(y), np.asarray(getattr(path, "path", path))
     checks.shape("path", path, y.shape[:1])
     ax, time, table = _axes(ax), _time(time, len(y)), segments(path)
@@ -40,7 +53,19 @@ def states(y: Any, path: Any, *, time: Any = None, ax: Axes | None = None) -> Ax
 
 
 def posterior(probabilities: Any, *, time: Any = None, ax: Axes | None = None) -> Axes:
-    """Stacked probabilities of the states: (T, K), or a result of `posterior` or `filter`."""
+    """Stacked probabilities of the states.
+
+    Args:
+        probabilities: (T, K), or a result of `posterior` or `filter`.
+        time: (T,) the positions along the horizontal axis.
+        ax: Where to draw. The default is a new figure.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> axes = jh.plot.posterior([[0.9, 0.1], [0.4, 0.6]])
+    """
     values = np.asarray(getattr(probabilities, "states", probabilities))
     checks.shape("probabilities", values, ("T", "K"))
     ax, own = _axes(ax), range(values.shape[1])
@@ -58,9 +83,23 @@ def posterior(probabilities: Any, *, time: Any = None, ax: Axes | None = None) -
 
 
 def durations(model: Model, path: Any = None, *, longest: int | None = None, ax: Axes | None = None) -> Axes:
-    """Each state's law of durations as a line, over a histogram of the complete segments of a `path` or paths."""
+    """Each state's distribution of durations as a line, over a histogram of complete segments.
+
+    Args:
+        model: An HSMM, or an HMM whose transitions do not vary.
+        path: The segments to count, in any form that `segments` takes.
+        longest: Where the horizontal axis ends.
+        ax: Where to draw. The default is a new figure.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> model = jh.HMM([0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]], jh.emissions.Poisson([1.0, 9.0]))
+        >>> axes = jh.plot.durations(model)
+    """
     if not isinstance(model, HSMM) and model.varying:
-        raise ValueError("an HMM whose transitions vary has no law of durations")
+        raise ValueError("an HMM whose transitions vary has no distribution of durations")
     table = None if path is None else segments(path)
     if table is not None:  # a sequence's first and last segments may be cut short
         table = table[(np.diff(table.sequence, prepend=-1) == 0) & (np.diff(table.sequence, append=-1) == 0)]
@@ -84,7 +123,20 @@ def durations(model: Model, path: Any = None, *, longest: int | None = None, ax:
 
 
 def history(fit: Fit, parameter: str | None = None, *, ax: Axes | None = None) -> Axes:
-    """A fit's log-likelihood by iteration; or a dotted `parameter` over the steps kept by `fit_online(history=)`."""
+    """A fit's log-likelihood by iteration, or a parameter over the steps that `fit_online(history=)` kept.
+
+    Args:
+        fit: From any fitter.
+        parameter: A dotted name, such as "emissions.mean".
+        ax: Where to draw. The default is a new figure.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> model = jh.HMM([0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]], jh.emissions.Poisson([1.0, 9.0]))
+        >>> axes = jh.plot.history(jh.fit_em(model, [0, 1, 8, 9]))
+    """
     ax = _axes(ax)
     if parameter is None and fit.restarts is None and fit.history is not None:
         parameter = "transitions"

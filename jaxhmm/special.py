@@ -12,7 +12,7 @@ from jax import Array
 from jaxhmm.engine import logspace
 
 LOG_TWO_PI = math.log(2 * math.pi)
-LARGEST_SHAPE = 1e10  # a gamma law is then a point, to 1 part in 1e5
+LARGEST_SHAPE = 1e10  # a gamma distribution is then a point, to 1 part in 1e5
 QUADRATURE = np.polynomial.legendre.leggauss(32)
 
 
@@ -66,7 +66,7 @@ def excess(x: Array) -> Array:
 
 
 def gamma_shape(mean_excess: Array) -> Array:
-    """The shape of the gamma law of mean 1 under which `excess` has this mean."""
+    """The shape of the gamma distribution of mean 1 under which `excess` has this mean."""
     s = jnp.maximum(mean_excess, 0.25 / LARGEST_SHAPE)
     guess = (3 - s + jnp.sqrt((s - 3) ** 2 + 24 * s)) / (12 * s)  # within 1.5%
     return solve(log_minus_digamma, s, jnp.where(s < 100, guess, 1 / s))

@@ -70,7 +70,20 @@ def load(path: PathLike, *, types: Iterable[type] = (), like: Any = None) -> Any
 
 
 def extra(path: PathLike) -> dict[str, Any]:
-    """The `extra` that was saved with a value."""
+    """The `extra` that was saved with a value.
+
+    Args:
+        path: A file that `save` wrote.
+
+    Returns:
+        The mapping, which is empty if there was none.
+
+    Example:
+        >>> model = jh.HMM([0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]], jh.emissions.Poisson([1.0, 9.0]))
+        >>> jh.save("model.jaxhmm", model, extra={"site": 3})
+        >>> jh.store.extra("model.jaxhmm")
+        {'site': 3}
+    """
     return files.read_archive(path, *KINDS)[0].get("extra", {})
 
 

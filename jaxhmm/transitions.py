@@ -43,6 +43,11 @@ class Logistic(Framed):
         intercept: (K, K).
         coefficients: (K, K, P).
         possible: A boolean mask (K, K) of the moves that can happen, or None for all.
+
+    Example:
+        >>> transitions = jh.transitions.Logistic([[0, -2], [-1, 0]], [[[0], [1.5]], [[0], [0]]])
+        >>> transitions.log_matrices(np.zeros((5, 1))).shape
+        (5, 2, 2)
     """
 
     intercept: Parameter = parameter()

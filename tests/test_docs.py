@@ -1,15 +1,33 @@
 """The manual's examples and the notebooks run, as a user would run them: in float32, beside a copy of examples/."""
 
+import doctest
+import inspect
 import json
 import re
 import shutil
 from pathlib import Path
 
+import jax
 import matplotlib.pyplot as plt
+import numpy as np
 import pytest
+
+import jaxhmm as jh
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+METHODS = [
+    "log_prob",
+    "posterior",
+    "viterbi",
+    "filter",
+    "smooth",
+    "forecast",
+    "sample",
+    "sample_path",
+    "expected_counts",
+    "residuals",
+]
 
 
 def blocks(path):
@@ -39,3 +57,28 @@ def test_links_lead_somewhere():
     for page in PAGES:
         for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+def public_callables():
+    """Those of the library, but for result types and abstract bases, which users do not call."""
+    modules = jh, jh.durations, jh.emissions, jh.engine, jh.online, jh.transitions
+    values = [getattr(module, name) for module in modules for name in module.__all__]
+    values += [getattr(jh.plot, name) for name in ("states", "posterior", "durations", "history")]
+    values += [getattr(jh.HMM, name) for name in (*METHODS, "dynamics", "replace")] + [jh.store.extra]
+    made_for_users = jh.Fit, jh.online.State, jh.transitions.Stationary
+    return [
+        x for x in values if callable(x) and not (inspect.isabstract(x) or hasattr(x, "_fields") or x in made_for_users)
+    ]
+
+
+def test_every_public_callable_has_an_example_that_runs(float32, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    plt.switch_backend("agg")
+    runner = doctest.DocTestRunner()
+    for value in public_callables():
+        text, name = inspect.getdoc(value), value.__name__
+        wanted = ["Args:"] if name == "save" else [] if inspect.isclass(value) else ["Args:", "Returns:"]
+        assert all(heading in text for heading in [*wanted, "Example:"]), name
+        example = doctest.DocTestParser().get_doctest(text, {"jax": jax, "np": np, "jh": jh}, name, name, 0)
+        assert not runner.run(example).failed, name
+    plt.close("all")

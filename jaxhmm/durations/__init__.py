@@ -1,4 +1,4 @@
-"""Families of durations: the law of how long a state lasts."""
+"""Families of durations: the distribution of how long a state lasts."""
 
 from jaxhmm.durations.base import Duration
 from jaxhmm.durations.combined import Mixed, Tailed

@@ -14,7 +14,7 @@ from jaxhmm.parameters import Parameters
 
 
 class Duration(Parameters):
-    """The law of how many steps a visit to each of K states lasts."""
+    """The distribution of how many steps a visit to each of K states lasts."""
 
     @property
     @abc.abstractmethod
@@ -34,12 +34,12 @@ class Duration(Parameters):
 
     @classmethod
     def like(cls, mean: np.ndarray, max_duration: int) -> Self:
-        """A broad law with about these (K,) means, each above 1, for `initialize`."""
+        """A broad distribution with about these (K,) means, each above 1, for `initialize`."""
         raise NotImplementedError(f"{cls.__name__} cannot be built from data alone; pass an instance of it")
 
     @property
     def limits(self) -> np.ndarray:
-        """(K,) the duration at which each state's law ends, or its geometric tail starts."""
+        """(K,) the duration at which each state's distribution ends, or its geometric tail starts."""
         return np.full(self.num_states, eqx.filter_eval_shape(self.log_table)[0].shape[1] - 1)
 
     @property
@@ -79,7 +79,7 @@ def with_tail(head: Array, reach: Array, tail: Array, limits: Any) -> Array:
 
 
 def extend(table: Array, tail: Array | None, longest: int) -> tuple[Array, Array]:
-    """The same law, in a table that runs to `longest`."""
+    """The same distribution, in a table that runs to `longest`."""
     tail = log_tail(jnp.ones_like(table[:, 0])) if tail is None else tail
     head = jnp.pad(table, ((0, 0), (0, longest + 1 - table.shape[1])))
     return with_tail(head, table[:, -1], tail, table.shape[1] - 1), tail

@@ -22,6 +22,11 @@ class Mixed(Duration):
 
     Attributes:
         parts: Families. The first has the first states, and so on.
+
+    Example:
+        >>> durations = jh.durations.Mixed([jh.durations.Fixed([2]), jh.durations.Geometric([0.4])])
+        >>> np.asarray(durations.probabilities(3), float).round(2).tolist()
+        [[0.0, 0.0, 1.0, 0.0], [0.0, 0.4, 0.24, 0.14]]
     """
 
     parts: Field[Sequence[Duration], tuple[Duration, ...]] = eqx.field(converter=tuple)
@@ -60,8 +65,13 @@ class Tailed(Duration):
     """Any family, with a geometric tail of its own rate from each state's longest duration or `max_duration` on.
 
     Attributes:
-        family: The law up to there.
+        family: The distribution up to there.
         rate: (K,) the probability of ending at each step from there on.
+
+    Example:
+        >>> durations = jh.durations.Tailed(jh.durations.Uniform([1], [2]), rate=[0.4])
+        >>> np.asarray(durations.probabilities(3), float).round(2).tolist()
+        [[0.0, 0.5, 0.2, 0.12]]
     """
 
     family: Duration

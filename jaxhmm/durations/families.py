@@ -1,6 +1,6 @@
 """Durations with a few parameters for each state.
 
-`max_duration` is one number, or one for each state. Up to it the law is exact, and from there a
+`max_duration` is one number, or one for each state. Up to it the distribution is exact, and from there a
 segment ends at each step with the chance that it had there, so no probability is lost.
 """
 
@@ -29,6 +29,11 @@ class Poisson(Parametric):
         rate: (K,) the count's mean.
         max_duration: Where the geometric tail starts: one number, or one for each state.
         shift: The shortest duration.
+
+    Example:
+        >>> durations = jh.durations.Poisson(rate=[2.0], max_duration=10)
+        >>> np.asarray(durations.probabilities(3), float).round(2).tolist()
+        [[0.0, 0.14, 0.27, 0.27]]
     """
 
     rate: Parameter = parameter(NON_NEGATIVE)
@@ -53,9 +58,14 @@ class NegativeBinomial(Parametric):
 
     Attributes:
         mean: (K,) the count's mean.
-        shape: (K,). At 1 the law is geometric.
+        shape: (K,). At 1 the distribution is geometric.
         max_duration: Where the geometric tail starts: one number, or one for each state.
         shift: The shortest duration.
+
+    Example:
+        >>> durations = jh.durations.NegativeBinomial(mean=[2.0], shape=[3.0], max_duration=10)
+        >>> np.asarray(durations.probabilities(3), float).round(2).tolist()
+        [[0.0, 0.22, 0.26, 0.21]]
     """
 
     mean: Parameter = parameter(NON_NEGATIVE)
@@ -72,7 +82,7 @@ class NegativeBinomial(Parametric):
         return self.shift == 0
 
     def room(self) -> Array:
-        """Any nearer to Poisson's law, rounding would hide the way back."""
+        """Any nearer to Poisson's distribution, rounding would hide the way back."""
         largest = (1 + self.mean) / jnp.sqrt(jnp.finfo(self.mean.dtype).eps)
         return jnp.stack([jnp.full_like(largest, jnp.inf), jnp.log(largest / self.shape)], 1)
 
@@ -90,6 +100,11 @@ class Gamma(Parametric):
         mean: (K,) of the time before rounding.
         shape: (K,); that time's standard deviation is mean / sqrt(shape).
         max_duration: Where the geometric tail starts: one number, or one for each state.
+
+    Example:
+        >>> durations = jh.durations.Gamma(mean=[2.0], shape=[3.0], max_duration=10)
+        >>> np.asarray(durations.probabilities(3), float).round(2).tolist()
+        [[0.0, 0.19, 0.39, 0.25]]
     """
 
     mean: Parameter = parameter(POSITIVE)
@@ -128,6 +143,11 @@ class LogNormal(Parametric):
         mean: (K,) of that time's logarithm.
         variance: (K,) of its logarithm.
         max_duration: Where the geometric tail starts: one number, or one for each state.
+
+    Example:
+        >>> durations = jh.durations.LogNormal(mean=[0.5], variance=[0.3], max_duration=10)
+        >>> np.asarray(durations.probabilities(3), float).round(2).tolist()
+        [[0.0, 0.18, 0.46, 0.22]]
     """
 
     mean: Parameter = parameter()

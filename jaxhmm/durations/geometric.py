@@ -17,6 +17,11 @@ class Geometric(Duration):
 
     Attributes:
         rate: (K,) the probability of ending at each step.
+
+    Example:
+        >>> durations = jh.durations.Geometric(rate=[0.4])
+        >>> np.asarray(durations.probabilities(3), float).round(2).tolist()
+        [[0.0, 0.4, 0.24, 0.14]]
     """
 
     rate: Parameter = parameter(PROBABILITY)

@@ -19,7 +19,7 @@ ITERATIONS = 8
 
 
 class Parametric(Duration):
-    """A law that is exact up to `max_duration`, and from there keeps its hazard: the rest is a geometric tail."""
+    """A distribution that is exact up to `max_duration`. From there it keeps its hazard, as a geometric tail."""
 
     grows: bool = eqx.field(default=False, static=True, kw_only=True, repr=False)  # whether a fit may raise that
 

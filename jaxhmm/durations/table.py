@@ -17,12 +17,17 @@ from jaxhmm.parameters import Field, Parameter, parameter
 
 
 class Table(Duration):
-    """Any law on 0, 1, ..., D steps, with an optional geometric tail.
+    """Any distribution on 0, 1, ..., D steps, with an optional geometric tail.
 
     Attributes:
         probs: (K, D + 1); `probs[k, d]` is the probability that state k lasts d steps. Rows sum to 1.
         tail: (K,) or None. With it, the last column is the probability of lasting D steps or more,
             and from then on a segment ends with probability `tail[k]` at each step. 1 means no tail.
+
+    Example:
+        >>> durations = jh.durations.Table(probs=[[0.0, 0.2, 0.8]], tail=[0.5])
+        >>> np.asarray(durations.probabilities(3), float).round(2).tolist()
+        [[0.0, 0.2, 0.4, 0.2]]
     """
 
     probs: Parameter = parameter(SIMPLEX)

@@ -20,6 +20,11 @@ class Uniform(Duration):
     Attributes:
         shortest: K whole numbers, which may be 0.
         longest: K whole numbers.
+
+    Example:
+        >>> durations = jh.durations.Uniform(shortest=[1], longest=[2])
+        >>> np.asarray(durations.probabilities(3), float).round(2).tolist()
+        [[0.0, 0.5, 0.5, 0.0]]
     """
 
     shortest: Field[Numbers, tuple[int, ...]] = eqx.field(
@@ -55,6 +60,11 @@ class Fixed(Uniform):
 
     Args:
         length: K whole numbers.
+
+    Example:
+        >>> durations = jh.durations.Fixed(length=[2])
+        >>> np.asarray(durations.probabilities(3), float).round(2).tolist()
+        [[0.0, 0.0, 1.0, 0.0]]
     """
 
     def __init__(self, length: Any):

@@ -1,4 +1,4 @@
-"""Families of emissions: the law of an observation given the state."""
+"""Families of emissions: the distribution of an observation given the state."""
 
 from jaxhmm.emissions.base import Emission, weighted_sum
 from jaxhmm.emissions.categorical import Bernoulli, Categorical, MarkovChain

@@ -13,7 +13,7 @@ from jaxhmm.parameters import Parameters
 
 
 class Emission(Parameters):
-    """The law of an observation given each of K states.
+    """The distribution of an observation given each of K states.
 
     `num_states`, `log_prob` and `sample` are enough for inference and gradient fitting. `statistics`
     and `m_step` add batch and online EM. In all of them `y` is (N, *event_shape) floats, with nothing
@@ -145,7 +145,19 @@ def least_weight(like: Array) -> float:
 
 
 def weighted_sum(weights: Array, values: Array) -> Array:
-    """The sum over N of (N, K) `weights` times `values`, (N, K or 1, ...). A weight of 0 silences any value."""
+    """The sum over N of (N, K) `weights` times `values`, (N, K or 1, ...). A weight of 0 silences any value.
+
+    Args:
+        weights: (N, K).
+        values: (N, K or 1, ...).
+
+    Returns:
+        (K, ...).
+
+    Example:
+        >>> jh.emissions.weighted_sum(np.eye(2), np.array([[3.0], [4.0]])).tolist()
+        [3.0, 4.0]
+    """
     weights = weights.reshape(*weights.shape, *(1,) * (values.ndim - 2))
     return _sum_rows(jnp.where(weights == 0, 0, weights * values))
 

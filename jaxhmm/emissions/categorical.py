@@ -46,6 +46,11 @@ class Categorical(Symbols):
 
     Attributes:
         probs: (K, M), with rows that sum to 1.
+
+    Example:
+        >>> family = jh.emissions.Categorical(probs=[[0.7, 0.3, 0.0], [0.1, 0.2, 0.7]])
+        >>> family.num_states, family.event_shape
+        (2, ())
     """
 
     probs: Parameter = parameter(SIMPLEX)
@@ -88,6 +93,11 @@ class Bernoulli(Symbols):
 
     Attributes:
         probs: (K,) the probability of 1.
+
+    Example:
+        >>> family = jh.emissions.Bernoulli(probs=[0.1, 0.8])
+        >>> family.num_states, family.event_shape
+        (2, ())
     """
 
     probs: Parameter = parameter(PROBABILITY)
@@ -126,11 +136,16 @@ class Bernoulli(Symbols):
 
 
 class MarkovChain(Symbols):
-    """Symbols whose law depends on the last few too. One that follows fewer known symbols is taken as given.
+    """Symbols whose distribution depends on the last few too. One that follows fewer known symbols is taken as given.
 
     Attributes:
         probs: (K, M, ..., M); `probs[k, a, b, c]` is the probability of c after a then b. The order is
             the number of axes less 2.
+
+    Example:
+        >>> family = jh.emissions.MarkovChain(probs=[[[0.9, 0.1], [0.2, 0.8]], [[0.5, 0.5], [0.5, 0.5]]])
+        >>> family.num_states, family.event_shape
+        (2, ())
     """
 
     probs: Parameter = parameter(SIMPLEX)
@@ -182,7 +197,7 @@ class MarkovChain(Symbols):
 
 
 def draw_symbols(key: Array, laws: Array, rows: Array) -> Array:
-    """One symbol from each of the laws `laws[rows]`."""
+    """One symbol from each of the distributions `laws[rows]`."""
     cumulative = jnp.cumsum(laws, -1)
     thresholds = (1 - jax.random.uniform(key, rows.shape, laws.dtype)) * cumulative[rows, -1]
     symbols = jnp.zeros_like(rows)

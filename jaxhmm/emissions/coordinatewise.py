@@ -101,6 +101,11 @@ class DiagonalGaussian(Coordinatewise):
     Attributes:
         mean: (K, E).
         variance: (K, E), or (E,) if all states share it.
+
+    Example:
+        >>> family = jh.emissions.DiagonalGaussian(mean=[[0.0, 1.0, 0.0], [3.0, 1.0, 2.0]], variance=np.ones(3))
+        >>> family.num_states, family.event_shape
+        (2, (3,))
     """
 
     scalar: ClassVar[type[Emission]] = Gaussian
@@ -118,6 +123,11 @@ class MultivariateBernoulli(Coordinatewise):
 
     Attributes:
         probs: (K, E) the probabilities of 1.
+
+    Example:
+        >>> family = jh.emissions.MultivariateBernoulli(probs=[[0.1, 0.2, 0.9], [0.8, 0.9, 0.3]])
+        >>> family.num_states, family.event_shape
+        (2, (3,))
     """
 
     scalar: ClassVar[type[Emission]] = Bernoulli
@@ -130,6 +140,11 @@ class MultivariatePoisson(Coordinatewise):
 
     Attributes:
         rate: (K, E) the means.
+
+    Example:
+        >>> family = jh.emissions.MultivariatePoisson(rate=[[1.0, 6.0, 2.0], [5.0, 1.0, 2.0]])
+        >>> family.num_states, family.event_shape
+        (2, (3,))
     """
 
     scalar: ClassVar[type[Emission]] = Poisson

@@ -34,6 +34,11 @@ class Poisson(Counts):
 
     Attributes:
         rate: (K,) the means. A state whose rate is 0 emits only zeros.
+
+    Example:
+        >>> family = jh.emissions.Poisson(rate=[1.0, 8.0])
+        >>> family.num_states, family.event_shape
+        (2, ())
     """
 
     rate: Parameter = parameter(NON_NEGATIVE)
@@ -70,7 +75,12 @@ class NegativeBinomial(Counts):
 
     Attributes:
         mean: (K,).
-        shape: (K,). The law tends to Poisson's as it grows.
+        shape: (K,). The distribution tends to Poisson's as it grows.
+
+    Example:
+        >>> family = jh.emissions.NegativeBinomial(mean=[3.0, 40.0], shape=[1.5, 4.0])
+        >>> family.num_states, family.event_shape
+        (2, ())
     """
 
     mean: Parameter = parameter(NON_NEGATIVE)

@@ -20,6 +20,11 @@ class Exponential(Emission):
 
     Attributes:
         rate: (K,) 1 over the means.
+
+    Example:
+        >>> family = jh.emissions.Exponential(rate=[10.0, 0.5])
+        >>> family.num_states, family.event_shape
+        (2, ())
     """
 
     rate: Parameter = parameter(POSITIVE)
@@ -72,6 +77,11 @@ class Gamma(Emission):
     Attributes:
         mean: (K,).
         shape: (K,).
+
+    Example:
+        >>> family = jh.emissions.Gamma(mean=[1.0, 10.0], shape=[0.8, 6.0])
+        >>> family.num_states, family.event_shape
+        (2, ())
     """
 
     mean: Parameter = parameter(POSITIVE)

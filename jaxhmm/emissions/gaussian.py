@@ -22,6 +22,11 @@ class Gaussian(Emission):
     Attributes:
         mean: (K,).
         variance: (K,), or a scalar that all states share.
+
+    Example:
+        >>> family = jh.emissions.Gaussian(mean=[0.0, 2.0], variance=1.0)
+        >>> family.num_states, family.event_shape
+        (2, ())
     """
 
     mean: Parameter = parameter()
@@ -88,6 +93,11 @@ class LogNormal(Gaussian):
     Attributes:
         mean: (K,) of the logarithm.
         variance: Of the logarithm: (K,), or a scalar that all states share.
+
+    Example:
+        >>> family = jh.emissions.LogNormal(mean=[0.0, 2.0], variance=[1.0, 0.5])
+        >>> family.num_states, family.event_shape
+        (2, ())
     """
 
     @classmethod
@@ -124,6 +134,11 @@ class StudentT(Emission):
         location: (K,).
         scale: (K,).
         df: (K,) the degrees of freedom.
+
+    Example:
+        >>> family = jh.emissions.StudentT(location=[0.0, 2.0], scale=[1.0, 1.0], df=[3.0, 9.0])
+        >>> family.num_states, family.event_shape
+        (2, ())
     """
 
     location: Parameter = parameter()

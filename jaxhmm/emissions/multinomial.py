@@ -20,6 +20,11 @@ class Multinomial(Counts):
     Attributes:
         probs: (K, M), with rows that sum to 1.
         trials: The number of trials that `sample` draws.
+
+    Example:
+        >>> family = jh.emissions.Multinomial(probs=[[0.6, 0.3, 0.1], [0.1, 0.3, 0.6]], trials=6)
+        >>> family.num_states, family.event_shape
+        (2, (3,))
     """
 
     vectors: ClassVar[bool | None] = True

@@ -19,6 +19,11 @@ class MultivariateGaussian(LinearGaussian):
     Attributes:
         mean: (K, E).
         covariance: (K, E, E), or (E, E) if all states share it.
+
+    Example:
+        >>> family = jh.emissions.MultivariateGaussian(mean=[[0.0, 1.0, 0.0], [3.0, 1.0, 2.0]], covariance=np.eye(3))
+        >>> family.num_states, family.event_shape
+        (2, (3,))
     """
 
     mean: Parameter = parameter()

@@ -87,6 +87,11 @@ class Shared(Nested):
     Attributes:
         family: A family with one state for each distinct emission.
         index: For each of the K states, which of those it has.
+
+    Example:
+        >>> family = jh.emissions.Shared(jh.emissions.Poisson([1.0, 8.0]), index=[0, 0, 1])
+        >>> family.num_states, family.event_shape
+        (3, ())
     """
 
     family: Emission
@@ -128,6 +133,11 @@ class Mixture(Nested):
     Attributes:
         weights: (K, C), with rows that sum to 1.
         family: A family of K * C states, in which the components of a state are adjacent.
+
+    Example:
+        >>> family = jh.emissions.Mixture([[0.3, 0.7], [0.5, 0.5]], jh.emissions.Poisson([1.0, 2.0, 8.0, 20.0]))
+        >>> family.num_states, family.event_shape
+        (2, ())
     """
 
     weights: Parameter = parameter(SIMPLEX)
@@ -186,6 +196,11 @@ class GaussianMixture(Mixture):
         weights: (K, C), with rows that sum to 1.
         mean: (K, C) for scalars, or (K, C, E) for vectors.
         variance: In the shape of `mean`, or (K, C, E, E) for full covariances.
+
+    Example:
+        >>> family = jh.emissions.GaussianMixture([[0.3, 0.7], [0.5, 0.5]], [[0.0, 1.0], [5.0, 9.0]], np.ones((2, 2)))
+        >>> family.num_states, family.event_shape
+        (2, ())
     """
 
     vectors: ClassVar[bool | None] = None

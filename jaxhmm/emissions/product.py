@@ -23,6 +23,11 @@ class Product(Emission):
 
     Attributes:
         parts: Families with the same states. Each takes the next columns of an observation.
+
+    Example:
+        >>> family = jh.emissions.Product([jh.emissions.Poisson([1.0, 8.0]), jh.emissions.Bernoulli([0.1, 0.8])])
+        >>> family.num_states, family.event_shape
+        (2, (2,))
     """
 
     partial: ClassVar[bool] = True

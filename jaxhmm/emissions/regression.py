@@ -105,6 +105,11 @@ class Regression(Regressive):
         coefficients: (K, P), or (K, E, P).
         variance: For scalars: (K,), or one that all states share.
         covariance: For vectors: (K, E, E), or (E, E) if all states share it.
+
+    Example:
+        >>> family = jh.emissions.Regression(intercept=[0.0, 3.0], coefficients=[[1.0], [-1.0]], variance=1.0)
+        >>> family.num_states, family.event_shape
+        (2, ())
     """
 
     def check_shapes(self) -> None:
@@ -144,6 +149,11 @@ class Autoregressive(Regressive):
         coefficients: (K, order), or (K, E, order, E); the last observation comes first.
         variance: For scalars: (K,), or one that all states share.
         covariance: For vectors: (K, E, E), or (E, E) if all states share it.
+
+    Example:
+        >>> family = jh.emissions.Autoregressive(intercept=[0.0, 3.0], coefficients=[[0.9], [0.2]], variance=1.0)
+        >>> family.num_states, family.event_shape
+        (2, ())
     """
 
     def check_shapes(self) -> None:

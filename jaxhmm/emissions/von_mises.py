@@ -14,7 +14,7 @@ from jaxhmm.constraints import POSITIVE
 from jaxhmm.emissions.base import Emission, weighted_sum
 from jaxhmm.parameters import Parameter, parameter
 
-LEAST_RESULTANT = 1e-6  # the law is then uniform to that precision
+LEAST_RESULTANT = 1e-6  # the distribution is then uniform to that precision
 
 
 class VonMises(Emission):
@@ -23,6 +23,11 @@ class VonMises(Emission):
     Attributes:
         mean: (K,). Fitters move it freely, so read it modulo 2 pi.
         concentration: (K,); about 1 over the variance, when it is large.
+
+    Example:
+        >>> family = jh.emissions.VonMises(mean=[0.0, 3.1], concentration=[4.0, 0.5])
+        >>> family.num_states, family.event_shape
+        (2, ())
     """
 
     mean: Parameter = parameter()
@@ -54,12 +59,12 @@ class VonMises(Emission):
         return self._log_density(y[:, None] - self.mean[None])
 
     def sample(self, key: Array, states: Array, inputs: Array | None = None) -> Array:
-        """By rejection from a truncated normal law."""
+        """By rejection from a truncated normal distribution."""
         concentration = self.concentration[states]
 
         def propose(carry: tuple[Array, Array]) -> tuple[Array, Array]:
             key, angle_key, accept_key = jax.random.split(carry[0], 3)
-            # 1 - cos(x) >= 2 x^2 / pi^2 on [-pi, pi], so this normal law bounds the density.
+            # 1 - cos(x) >= 2 x^2 / pi^2 on [-pi, pi], so this normal distribution bounds the density.
             deviation = math.pi / 2 * jax.lax.rsqrt(concentration)
             edge = math.pi / deviation
             normal = jax.random.truncated_normal(angle_key, -edge, edge, states.shape, edge.dtype)

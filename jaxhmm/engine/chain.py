@@ -27,6 +27,11 @@ class Chain(eqx.Module):
         log_gaps: M - 1 arrays (D + 1,), each with its own D, for a gap lasting 0, 1, ..., D positions.
         widths: The M signals' lengths.
         anchor: The signal whose last position stands for the position of the chain.
+
+    Example:
+        >>> chain = jh.engine.Chain((np.log([0.5, 0.5]),), widths=(2, 1), anchor=1)
+        >>> chain.scores(np.zeros((2, 8)), np.zeros((1, 8))).shape
+        (8,)
     """
 
     log_gaps: tuple[Array, ...]

@@ -15,7 +15,18 @@ SQUARINGS = 48  # enough for a chain that takes 1e13 steps to mix
 def stationary(dynamics: Dynamics) -> Dynamics:
     """Normalised `dynamics` with their stationary start. A semi-Markov process then starts inside a segment.
 
-    If the chain has several stationary laws, this is the one that a uniform start leads to.
+    If the chain has several stationary distributions, this is the one that a uniform start leads to.
+
+    Args:
+        dynamics: With transitions that do not vary.
+
+    Returns:
+        The same, with another `log_initial`.
+
+    Example:
+        >>> model = jh.HMM([0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]], jh.emissions.Poisson([1.0, 9.0]))
+        >>> round(float(np.exp(jh.engine.stationary(model.dynamics()).log_initial[0])), 3)
+        0.667
     """
     log_law = logspace.log(_limit(jnp.exp(dynamics.log_transitions)))
     if dynamics.log_durations is None:

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jaxhmm.engine import logspace
 from jaxhmm.engine.dynamics import Dynamics
 
-ROUNDING = 1e-3  # a row of weights this close to 1 is a complete law
+ROUNDING = 1e-3  # a row of weights this close to 1 is a complete distribution
 
 
 @functools.partial(jax.jit, static_argnames="length")
@@ -17,6 +17,19 @@ def sample(dynamics: Dynamics, key: Array, length: int) -> Array:
     """A path of states, (length,), from normalised dynamics. `log_final` is ignored.
 
     The path is -1 after the chain leaves a state that has no transitions, and throughout if a weight is NaN.
+
+    Args:
+        dynamics: The hidden process.
+        key: A JAX random key.
+        length: T.
+
+    Returns:
+        (T,) states.
+
+    Example:
+        >>> model = jh.HMM([0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]], jh.emissions.Poisson([1.0, 9.0]))
+        >>> jh.engine.sample(model.dynamics(), jax.random.key(0), 5).shape
+        (5,)
     """
     if dynamics.in_progress:
         path = sample(dynamics.with_first_segment_apart(), key, length)

@@ -19,7 +19,7 @@ from jaxhmm.transitions import Logistic
 class Prior(eqx.Module):
     """Data that a fit is to count beside the real ones, which makes it a maximum a posteriori estimate.
 
-    A count c on each probability of a law is a Dirichlet prior with concentration c + 1. Imagined observations
+    A count c on each probability of a distribution is a Dirichlet prior with concentration c + 1. Imagined observations
     are the conjugate prior of any exponential family. Structural zeros get no counts.
 
     Attributes:

@@ -16,7 +16,7 @@ STEP_SIZES = (1.0, 0.5, 0.2, 0.05, 0.005, 0.0)
 
 
 def m_step(model: Model, counts: Dynamics, regression: Any, free: Any) -> Model:
-    """The model with the initial law, transitions and durations that best fit `counts`, or at least fit better."""
+    """The model with the start, transitions and durations that best fit `counts`, or at least fit them better."""
     if model.stationary:
         return _stationary_step(model, counts, free)
     model = model.edit(initial=normalise(counts.log_initial, model.initial, free.initial))
@@ -49,7 +49,7 @@ def _stationary_step(model: Model, counts: Dynamics, free: Any) -> Model:
     (pulled,) = jax.vjp(lambda x: engine.stationary(x).log_initial, old)[1](counts.log_initial)
 
     def combine(own: Array, extra: Array, log_law: Array) -> Array:
-        # Counts in proportion to the law itself move no fixed point, and can keep the sum positive.
+        # Counts in proportion to the distribution itself move no fixed point, and can keep the sum positive.
         law = jnp.exp(log_law)
         shortfall = jnp.maximum(logspace.divide(-extra - own / 2, law).max(-1, keepdims=True), 0)
         return jnp.maximum(own + extra + shortfall * law, 0)

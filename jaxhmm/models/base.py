@@ -90,7 +90,7 @@ class Model(Parameters):
 
     @property
     def stationary(self) -> bool:
-        """Whether the process starts in its stationary law."""
+        """Whether the process starts in its stationary distribution."""
         return isinstance(self.initial, Stationary)
 
     @property

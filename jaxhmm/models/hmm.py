@@ -16,7 +16,7 @@ class HMM(Model):
     """A hidden Markov model.
 
     Attributes:
-        initial: (K,) the law of the first observation's state, or "stationary".
+        initial: (K,) the distribution of the first observation's state, or "stationary".
         transitions: (K, K); `transitions[i, j]` is from i to j. A row sums to 1 or is all zero. They vary if
             they are (T - 1, K, K), or a `jaxhmm.transitions.Logistic`.
         emissions: A family from `jaxhmm.emissions`.

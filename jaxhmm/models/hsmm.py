@@ -19,7 +19,7 @@ class HSMM(Model):
     """A hidden semi-Markov model, in which each visit to a state lasts a drawn number of steps.
 
     Attributes:
-        initial: (K,) the law of the first visit's state, or "stationary", which starts part-way through one.
+        initial: (K,) the distribution of the first visit's state, or "stationary", which starts part-way through one.
         transitions: (K, K); `transitions[i, j]` is from i to j. A row sums to 1 or is all zero. A
             transition from a state to itself starts a new segment. They vary if they are (T - 1, K, K), or a
             `jaxhmm.transitions.Logistic`.

@@ -17,6 +17,13 @@ def segments(path: Any, ends: Any = None) -> np.recarray:
     Args:
         path: A result of `viterbi` or `sample_path`, or states (T,) or (B, T), or a list of either.
         ends: In the shape of the states: where segments end, beside where the state changes.
+
+    Returns:
+        A NumPy record array.
+
+    Example:
+        >>> jh.segments(np.array([0, 0, 1])).tolist()
+        [(0, 0, 0, 2, 2), (0, 1, 2, 3, 1)]
     """
     if isinstance(path, list) and any(hasattr(x, "path") or np.ndim(x) for x in path[:1]):
         tables = [segments(x, None if ends is None else ends[i]) for i, x in enumerate(path)]

@@ -42,7 +42,7 @@ def run(depth: Depth, problem: Problem, lengths: Array | None) -> Output:
         return domain.exp(logs - shift), shift
 
     def forward(domain: Linear, trace: Array | None) -> Any:
-        """The scale with the log-likelihood that is left beside it, the last law, and the trace of laws."""
+        """The scale with the log-likelihood that is left beside it, the last filter, and the trace of filters."""
         table = domain.exp(weights.transitions[0])
 
         def step(t: Array, carry: tuple[Sum, Array, Any]) -> Any:

@@ -1,4 +1,4 @@
-"""The form in which online EM holds a model: with frames, and with an array for its initial law."""
+"""The form in which online EM holds a model: with frames, and with an array for its initial distribution."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ from jaxhmm.transitions import Stationary
 
 def enter(model: Model, free: Any, num_inputs: int | None) -> tuple[Model, Any]:
     """The model and its mask of `free` parameters. The frames stand in for those of the first chunk."""
-    if model.stationary:  # the streams start in that law, so this one is never read
+    if model.stationary:  # the streams start in that distribution, so this one is never read
         model = model.edit(initial=jnp.full(model.num_states, 1 / model.num_states, model.dtype))
     shapes = model.emissions.event_shape, (num_inputs or 0,)
     if not frames.present(model):

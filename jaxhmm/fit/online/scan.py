@@ -24,7 +24,7 @@ class Steps(NamedTuple):
 
     Attributes:
         log_probs: (..., T) each observation's log-probability given the earlier ones; 0 in padding.
-        filter: (..., T, K) the law of the state given the observations so far.
+        filter: (..., T, K) the distribution of the state given the observations so far.
         history: The parameters after each step, as a stack of models, or None.
     """
 
