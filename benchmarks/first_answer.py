@@ -1,4 +1,4 @@
-"""What a user waits for in a fresh process with no compile cache: start, fit, decode and score. hmmlearn does the same."""
+"""What a user waits for in a fresh process with no compile cache, to start, fit, decode and score."""
 
 import importlib.util
 import statistics

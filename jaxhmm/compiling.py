@@ -24,7 +24,7 @@ class Effort(enum.Enum):
     def options(self) -> dict[str, Any]:
         if self is Effort.FULL:
             return WIDE_VECTORS
-        quick = {"xla_backend_optimization_level": self.value, "xla_llvm_disable_expensive_passes": True}
+        quick = WIDE_VECTORS | {"xla_backend_optimization_level": self.value, "xla_llvm_disable_expensive_passes": True}
         # The older emitters compile in half the time. Later versions of XLA refuse the option.
         return quick | ({"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {})
 

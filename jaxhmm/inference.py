@@ -233,7 +233,7 @@ def _call(
         x = checks.namespace(x).asarray(x)
         x = x[:count, :length] if timed and x.ndim > 1 else x[:count]
         x = x.reshape((*shape, *x.shape[1:]))
-        return np.asarray(x) if wide else jnp.asarray(x)
+        return jax.device_put(x) if isinstance(x, np.ndarray) and not wide else x
 
     wide = eager and not jax.enable_x64.value and _is_spoiled(scores.emissions)
     with jax.enable_x64(wide or jax.enable_x64.value):

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
+LEAST_RIDGE = 1e-10  # with less, rounding would push a float64 fit about in directions that the data do not fix
 MOST_ELIMINATED = 3  # unknowns that are solved for by hand, which compiles sooner than LAPACK loads
 
 product = functools.partial(jnp.einsum, precision="highest")
@@ -75,7 +76,7 @@ def solve_free(curvature: Array, gradient: Array, free: Array) -> Array:
     curvature, diagonal = curvature.reshape(size, size), jnp.diagonal(curvature.reshape(size, size))
     free = free.ravel() & (diagonal > float(jnp.finfo(diagonal.dtype).tiny) ** 0.5)
     scale = jnp.where(free, jnp.where(free, diagonal, 1) ** -0.5, 0)
-    ridge = jnp.where(free, 4 * size * jnp.finfo(diagonal.dtype).eps, 1).astype(diagonal.dtype)
+    ridge = jnp.where(free, max(4 * size * float(jnp.finfo(diagonal.dtype).eps), LEAST_RIDGE), 1).astype(diagonal.dtype)
     system = scale[:, None] * curvature * scale[None] + jnp.diag(ridge)
     return (scale * _solve_positive(system, scale * gradient.ravel())).reshape(gradient.shape)
 

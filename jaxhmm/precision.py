@@ -13,12 +13,11 @@ import numpy as np
 
 from jaxhmm import parameters
 from jaxhmm.compiling import is_eager
-from jaxhmm.constraints import FINEST
+from jaxhmm.constraints import FINEST, RANGE, Constraint, NonNegative
 
 Tree = TypeVar("Tree")
 
 LARGEST, SMALLEST = 2.0**24, 1e-15  # beyond these, float32 skips whole numbers, or has no room for a variance
-TINY = 1e-32
 ENOUGH = 8  # values whose range says something of their noise; it is about this many standard deviations
 
 
@@ -41,7 +40,7 @@ def spoils(values: np.ndarray, within: np.ndarray | None = None) -> bool:
     peak = np.maximum(abs(low), abs(high))
     with np.errstate(invalid="ignore"):
         offset = (high > low) & (high - low < ENOUGH * FINEST * peak / 4) & (len(values) >= ENOUGH)
-    return bool((offset | (peak > LARGEST) | ((peak > 0) & (peak < SMALLEST)) | ((low > 0) & (low < TINY))).any())
+    return bool((offset | (peak > LARGEST) | ((peak > 0) & (peak < SMALLEST)) | ((low > 0) & (low < RANGE[0]))).any())
 
 
 def scope(wide: bool) -> contextlib.AbstractContextManager[Any]:
@@ -53,6 +52,15 @@ def held(tree: Tree) -> Tree:
     if jax.enable_x64.value:
         return tree
     return jax.tree.map(lambda x: np.asarray(x) if isinstance(x, jax.Array) and x.itemsize == 8 else x, tree)
+
+
+def with_room(model: Tree) -> Tree:
+    """A fitted model, with any probability that the fit drove nearly to 0 raised into the range of float32."""
+
+    def lift(rule: Constraint, x: np.ndarray) -> np.ndarray:
+        return np.where(x > 0, np.maximum(x, 2 * RANGE[0]), x) if isinstance(rule, NonNegative) else x
+
+    return parameters.map_parameters(lift, jax.device_get(model))
 
 
 def narrowed(model: Tree, dtype: Any) -> Tree:

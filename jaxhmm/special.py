@@ -27,12 +27,21 @@ def poisson_log_prob(count: Array, rate: Array) -> Array:
     return jnp.where(rate == 0, jnp.where(count == 0, 0, -jnp.inf).astype(value.dtype), value)
 
 
-def negative_binomial_log_prob(count: Array, mean: Array, shape: Array) -> Array:
-    """The log-probability, through that of two Poisson counts given their sum."""
+def negative_binomial_log_prob(count: Array, mean: Array, shape: Array, stacked: bool = False) -> Array:
+    """The log-probability, through that of two Poisson counts given their sum.
+
+    With `stacked` the three terms are computed as one array, which runs slower but compiles in a third of the time.
+    """
     total = count + shape
     scale = total / (mean + shape)
-    binomial = poisson_log_prob(count, mean * scale) + poisson_log_prob(shape, shape * scale)
-    return binomial - poisson_log_prob(total, total) - jnp.log1p(count / shape)
+    terms = (count, shape, total), (mean * scale, shape * scale, total)
+    each = (
+        poisson_log_prob(*(jnp.stack(jnp.broadcast_arrays(*x)) for x in terms))
+        if stacked
+        else map(poisson_log_prob, *terms)
+    )
+    first, second, both = each
+    return first + second - both - jnp.log1p(count / shape)
 
 
 def gamma_log_density(x: Array, mean: Array, shape: Array) -> Array:

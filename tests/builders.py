@@ -92,6 +92,7 @@ def assert_trees_close(ours, theirs, **tolerances):
 
 def e_step(model, batch, backend="auto"):
     """Each sequence's log-likelihood and the batch's statistics, in a form that can be traced."""
-    lattice, dynamics = running.prepare(model, batch)
-    found, _ = Transformable(asked=backends.request(backend)).run(Backend.counts, lattice)
+    backend = Transformable(asked=backends.request(backend))
+    lattice, dynamics = running.prepare(backend, model, batch)
+    found, _ = backend.run(Backend.counts, lattice)
     return found.log_prob, steps.totals(model, batch, dynamics, found)

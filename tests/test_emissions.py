@@ -172,7 +172,7 @@ class Laplace(E.Emission):
         return len(self.location)
 
     def log_prob(self, y, inputs=None):
-        return -jnp.log(2 * self.scale) - abs(y[:, None] - self.location) / self.scale
+        return -jnp.log(2 * self.scale[None]) - abs(y[:, None] - self.location[None]) / self.scale[None]
 
     def sample(self, key, states, inputs=None):
         return self.location[states] + self.scale[states] * jax.random.laplace(key, states.shape)

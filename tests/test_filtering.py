@@ -123,7 +123,9 @@ def test_transitions_that_vary(model, rng):
         model = random_model(rng, "hsmm")
     logistic = jh.transitions.Logistic(rng.normal(size=(3, 3)), rng.normal(size=(3, 3, 2)), laws(rng, (3, 3), 0.3) > 0)
     logits = np.where(
-        logistic.possible, logistic.intercept + np.einsum("ijp,tp->tij", logistic.coefficients, inputs), -np.inf
+        logistic.possible,
+        np.asarray(logistic.intercept) + np.einsum("ijp,tp->tij", logistic.coefficients, inputs),
+        -np.inf,
     )
     moves = special.softmax(logits, -1)[:-1]
     expected, shorter = enumerated(model, y, moves=moves), enumerated(model, y[:4], moves=moves)

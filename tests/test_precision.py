@@ -30,7 +30,7 @@ def test_an_offset_changes_no_result(kind, y, tmp_path):
     for method in ("log_prob", "posterior", "filter", "expected_counts"):
         found = getattr(jh.load(tmp_path / "model"), method)(y + OFFSET)
         assert_trees_close(found, getattr(near, method)(y), rtol=1e-3, atol=1e-4)
-    assert far.log_prob(*jh.pad([y + OFFSET, y[:9] + OFFSET]))[0] == pytest.approx(near.log_prob(y), abs=1e-3)
+    assert far.log_prob(*jh.pad([y + OFFSET, y[:9] + OFFSET]))[0] == pytest.approx(float(near.log_prob(y)), abs=1e-3)
     assert 1 < far.sample(KEY, 600).observations.std() < 3
     assert near.log_prob(y).dtype == near.emissions.mean.dtype == np.float32
     assert not jax.enable_x64.value
@@ -117,3 +117,13 @@ def test_converged_means_that_little_is_left():
         left = [best - float(fit.model.log_prob(y.astype(float))) for fit in (*fits, crawling)]
     assert [fit.converged for fit in (*fits, crawling)] == [True, True, False]
     assert max(left[:2]) < 5e-4 < left[2]
+
+
+def test_em_converges_with_a_covariate_given_twice(y, rng):
+    x = rng.normal(size=(len(y), 1))
+    once, twice = (
+        jh.fit_em(sticky(E.Regression([0.5, 2.0], np.zeros((2, z.shape[1])), [1.0, 1.0])), y + x[:, 0], inputs=z)
+        for z in (x, x * [1, 3])
+    )
+    assert twice.converged
+    assert twice.log_probs[-1] == pytest.approx(once.log_probs[-1], abs=0.01)

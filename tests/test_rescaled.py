@@ -21,7 +21,7 @@ SEQUENCES, STEPS, LONGEST = 8, 40, 6
 @compiled
 def infer(backend, dynamics, scores, lengths):
     lattice = dynamics.lattice(
-        Scores(jnp.where(jnp.arange(STEPS)[None, :, None] < lengths[:, None, None], scores, 0)), lengths
+        Scores(jnp.where(jnp.arange(STEPS, dtype=np.int32)[None, :, None] < lengths[:, None, None], scores, 0)), lengths
     )
     (found, exact), (counted, also) = backend.posterior(lattice), backend.counts(lattice)
     return (*found[:3], counted.counts), exact & also
@@ -106,7 +106,7 @@ def test_debugging_modes_see_no_fault_in_a_retry(mode, float32):
 def test_scores_may_be_wider_than_the_model():
     class Promoting(E.Gaussian):
         def log_prob(self, y, inputs=None):
-            return super().log_prob(y) + np.float64(1)
+            return super().log_prob(y).astype(float) + 1
 
     model = jh.HMM(*jax.tree.map(np.float32, (np.ones(1), np.ones((1, 1)), Promoting([0.0], [1.0]))))
     assert model.log_prob(np.zeros(3, np.float32)) == pytest.approx(3 - 1.5 * np.log(2 * np.pi))

@@ -60,12 +60,21 @@ def choose(asked: Request, job: Job, task: Hashable = None, runs: float = 0) -> 
     seconds, budget = tuning.plain_seconds(job), tuning.TUNED_COMPILATION[bool(job.longest)]
     if task is None:
         return tuned(asked) if seconds * tuning.RUNS_WHEN_TRACED > budget else Backend(on_cpu=True)
-    kind = task, power_of_two(job.rows), padded_length(job.length), tuning.padded_states(job.states), job.longest
+    kind = _kind(task, job)
     if _spent[kind] + runs * seconds > budget:
         _spent[kind] = budget + 1  # the tuned program is paid for
         return tuned(asked)
     _spent[kind] += seconds
     return Backend(on_cpu=True)
+
+
+def borrows(job: Job, task: Hashable) -> bool:
+    """Whether an HSMM's `task` should take the tuned scan of counts that a fit has compiled, before it gets its own."""
+    budget, kind = tuning.TUNED_COMPILATION[True], _kind(task, job)
+    if not job.longest or _spent[kind] > budget or _spent[_kind(Backend.counts, job)] <= budget:
+        return False
+    _spent[kind] += tuning.BORROWING * tuning.plain_seconds(job)
+    return True
 
 
 def plan(backend: Backend, job: Job, workers: int, exact: bool = True) -> tuple[int, int]:
@@ -76,3 +85,8 @@ def plan(backend: Backend, job: Job, workers: int, exact: bool = True) -> tuple[
     if not (exact and (job.rows, job.length) in _exact):
         job = job._replace(rows=power_of_two(job.rows), length=padded_length(job.length))
     return backend.plan(job, workers)
+
+
+def _kind(task: Hashable, job: Job) -> Hashable:
+    """Jobs of one kind share a tuned program."""
+    return task, power_of_two(job.rows), padded_length(job.length), tuning.padded_states(job.states), job.longest

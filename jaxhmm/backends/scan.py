@@ -45,11 +45,9 @@ class Backend:
         return self._settled(Expected(*found[:3]), lattice), exact
 
     def counts(self, lattice: Lattice) -> Vouched[Expected]:
-        """All that a gradient needs. That includes `ends` only if segments' ends are scored."""
+        """All that a gradient needs. An HMM's `ends` are left out."""
         found, exact = self._expect(lattice, counts=True)
-        return self._settled(
-            found._replace(ends=None) if lattice.scores.segment_ends is None else found, lattice
-        ), exact
+        return self._settled(found._replace(ends=None) if lattice.weights.ending is None else found, lattice), exact
 
     def everything(self, lattice: Lattice) -> Vouched[Expected]:
         """The three above by one plain scan, so that a small job compiles one program for them."""

@@ -9,6 +9,7 @@ from jaxhmm.backends.job import Job
 TUNED_COMPILATION = {False: 1.2, True: 2.5}  # seconds that an HMM's and an HSMM's tuned programs take to compile
 RUNS_OF_A_SEQUENCE = 16  # how often a call is taken to be repeated, where nothing else is known
 RUNS_OF_A_BATCH = 100
+BORROWING = 1 / 8  # what an HSMM's likelihood or posterior loses by the tuned scan of counts, beside the plain scan
 RUNS_WHEN_TRACED = 400  # a function under the user's `jit`, which is usually a training step
 
 
@@ -31,6 +32,7 @@ SHORTEST_PADDED = 64
 FINELY_PADDED = 2**16  # beyond this length, padding to a power of 2 would cost more than compiling
 EXACT_SHAPES = 4  # large shapes that a process compiles as they are, which is up to 25% faster, before it pads them
 LEAST_EXACT = 2**14  # positions in such a shape
+MOST_STAGED = 2**19  # numbers in a lone sequence whose tuned scans are compiled apart from its scores, and quickly
 LEAST_EFFORT = 2**15  # numbers up to which unoptimised machine code, at a third of the compilation, runs in under 1 ms
 
 # Pieces

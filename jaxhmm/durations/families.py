@@ -88,7 +88,7 @@ class NegativeBinomial(Parametric):
 
     def log_prob(self, steps: Array) -> Array:
         count = special.negative_binomial_log_prob(
-            jnp.maximum(steps - self.shift, 0), self.mean[:, None], self.shape[:, None]
+            jnp.maximum(steps - self.shift, 0), self.mean[:, None], self.shape[:, None], stacked=True
         )
         return jnp.where(steps < self.shift, -jnp.inf, count)
 

@@ -52,7 +52,7 @@ class Gaussian(Emission):
         return self.mean[0]
 
     def log_prob(self, y: Array, inputs: Array | None = None) -> Array:
-        return -0.5 * (self._standardise(y) ** 2 + (jnp.log(self.variance) + special.LOG_TWO_PI)[None])
+        return -0.5 * (self._standardise(y) ** 2 + (jnp.log(self.variance) + special.LOG_TWO_PI).reshape(1, -1))
 
     def sample(self, key: Array, states: Array, inputs: Array | None = None) -> Array:
         return self.mean[states] + self._deviation[states] * jax.random.normal(key, states.shape, self.mean.dtype)

@@ -72,7 +72,9 @@ class Product(Emission):
 
     def sample(self, key: Array, states: Array, inputs: Array | None = None) -> Array:
         keys = jax.random.split(key, len(self.parts))
-        return self._join([part.sample(keys[i], states, inputs) for i, part in enumerate(self.parts)], 1)
+        drawn = [part.sample(keys[i], states, inputs) for i, part in enumerate(self.parts)]
+        with jax.numpy_dtype_promotion("standard"):  # counts may stand beside reals
+            return self._join(drawn, 1)
 
     def statistics(self, y: Array, weights: Array, inputs: Array | None = None) -> Any:
         return tuple(part.totals(x, weights, inputs) for part, x in self._split(y))

@@ -1,15 +1,34 @@
-"""Fitters."""
+"""Fitters. Each loads on first use, so that a small job does not wait for the others."""
 
-from jaxhmm.fit import online
-from jaxhmm.fit.assessment import aic, bic, standard_errors
-from jaxhmm.fit.dataset import Batches
-from jaxhmm.fit.em import fit_em
-from jaxhmm.fit.frozen import num_parameters
-from jaxhmm.fit.gradient import fit_gradient
-from jaxhmm.fit.online.driver import fit_online
-from jaxhmm.fit.prior import Prior
-from jaxhmm.fit.result import Fit
-from jaxhmm.fit.starts import initialize
+from typing import TYPE_CHECKING
+
+from jaxhmm import lazy
+
+if TYPE_CHECKING:
+    from jaxhmm.fit import online
+    from jaxhmm.fit.assessment import aic, bic, standard_errors
+    from jaxhmm.fit.dataset import Batches
+    from jaxhmm.fit.em import fit_em
+    from jaxhmm.fit.frozen import num_parameters
+    from jaxhmm.fit.gradient import fit_gradient
+    from jaxhmm.fit.online.driver import fit_online
+    from jaxhmm.fit.prior import Prior
+    from jaxhmm.fit.result import Fit
+    from jaxhmm.fit.starts import initialize
+else:
+    _HOMES = {
+        "": ["online"],
+        "jaxhmm.fit.assessment": ["aic", "bic", "standard_errors"],
+        "jaxhmm.fit.dataset": ["Batches"],
+        "jaxhmm.fit.em": ["fit_em"],
+        "jaxhmm.fit.frozen": ["num_parameters"],
+        "jaxhmm.fit.gradient": ["fit_gradient"],
+        "jaxhmm.fit.online.driver": ["fit_online"],
+        "jaxhmm.fit.prior": ["Prior"],
+        "jaxhmm.fit.result": ["Fit"],
+        "jaxhmm.fit.starts": ["initialize"],
+    }
+    __getattr__ = lazy.exports(__name__, _HOMES)
 
 __all__ = [
     "Batches",

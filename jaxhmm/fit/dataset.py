@@ -54,7 +54,7 @@ class Dataset:
         dtype: The type to compute in.
         spread: The observations' variance, which sets the floor of a state's.
         frames: The ranges of the observations and of the inputs.
-        effort: How hard the last pass's programs were optimised.
+        effort: How hard to optimise work on the parameters alone, beside the last pass.
     """
 
     def __init__(
@@ -149,12 +149,13 @@ class Dataset:
         asked, backend, parts = self.plan(model, given, runs)
         if not parts:
             return np.zeros(0), None
-        self.effort = effort = backend.effort(model.job(*parts[-1].batch.y.shape[:2]))
+        job = model.job(*parts[-1].batch.y.shape[:2])
+        effort, self.effort = backend.effort(job), running.parameter_effort(backend, job)
 
         def one(batch: Batch) -> tuple[Any, Any]:
             if divided := sharding.of(batch.y):
                 return _over_shards(_on_shard, divided, (asked, model, summarise, shared), batch)
-            _, dynamics, found = running.counts(backend, model, batch, effort)
+            _, dynamics, found = running.counts(backend, model, batch)
             return found.log_prob, summarise(shared, batch, dynamics, found, effort=effort)
 
         results = list(running.each(one, parts, model, asked))
@@ -194,8 +195,8 @@ def _add(*trees: Any) -> Any:
 
 def _on_shard(arguments: Any, batch: Batch) -> tuple[Any, Any]:
     asked, model, summarise, shared = arguments
-    lattice, dynamics = running.prepare(model, batch)
-    found, _ = Transformable(asked=asked).run(Backend.counts, lattice)
+    lattice, dynamics = running.prepare(backend := Transformable(asked=asked), model, batch)
+    found, _ = backend.run(Backend.counts, lattice)
     return found.log_prob, summarise(shared, batch, dynamics, found)
 
 

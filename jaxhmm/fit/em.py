@@ -20,6 +20,7 @@ from jaxhmm.fit.prior import Prior
 from jaxhmm.fit.result import Fit, Fitted, describe
 from jaxhmm.models import Model
 
+FEW_PARAMETERS, MANY_PARAMETERS = 2**8, 2**14  # an M-step on so few is never worth optimising, and on so many always
 CHECKED_EVERY = 32  # iterations between looks at whether float32 still resolves the parameters
 
 
@@ -71,9 +72,11 @@ def fit_em(
         for iteration in progress.track(range(1, max_iterations + 1), max_iterations, "EM", progress_bar):
             if run.iterate(max_iterations - iteration):
                 break
-            due = iteration % CHECKED_EVERY == 0 or run.collapsed.any()
-            if due and restarts.is_strained(frames.release(run.model), run.collapsed, dataset):
-                break
+            due = dataset.dtype == np.float32 and (iteration % CHECKED_EVERY == 0 or run.collapsed.any())
+            if due and (
+                run.watch.is_adrift() or restarts.is_strained(frames.release(run.model), run.collapsed, dataset)
+            ):
+                raise restarts.Unresolved
         watch, unvisited = run.watch, np.asarray(run.totals.weight) < stopping.NO_WEIGHT
         message, count = describe(watch.reason(), unvisited, run.collapsed), num_parameters(start, frozen)
         fitted, log_probs = frames.release(run.model), np.array(watch.log_probs)
@@ -119,8 +122,9 @@ class Climb:
     def maximise(self, totals: steps.Totals) -> tuple[Model, np.ndarray, float, float]:
         """The M-step's model, its collapsed states, the size of its largest move, and the present log-prior."""
         leaves, structure = jax.tree.flatten(self.model)
-        small = not self.model.longest and sum(np.size(x) for x in leaves) <= 256
-        effort = Effort.LEAST if small else self.dataset.effort
+        size = sum(getattr(x, "size", 0) for x in leaves)
+        small = not self.model.longest and size <= FEW_PARAMETERS
+        effort = Effort.LEAST if small else self.dataset.effort if size <= MANY_PARAMETERS else Effort.FULL
         arrays, report = _maximise(self.model, totals, self.free, self.dataset.spread, self.prior, effort=effort)
         new = jax.tree.unflatten(structure, [old if x is None else x for old, x in zip(leaves, arrays, strict=True)])
         report = np.asarray(report)

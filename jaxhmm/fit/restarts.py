@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import Array
 
 from jaxhmm import frames, parameters, precision
 from jaxhmm.engine.dynamics import MAX_DURATION
@@ -19,6 +20,10 @@ from jaxhmm.transitions import Logistic
 
 PRESSING = 0.2  # the share of a state's visits that may outlast a default `max_duration`
 FEWEST_VISITS = 3  # that say anything of how long a state lasts
+
+
+class Unresolved(Exception):
+    """A fit gives up on float32."""
 
 
 def check_starts(model: Model | Sequence[Model]) -> list[Model]:
@@ -53,12 +58,15 @@ def best_fit(
             fits.append(None)
     reached = np.array([-np.inf if fit is None else fit.log_probs[-1] for fit in fits])
     best = max(filter(None, fits), key=lambda fit: (not fit.collapsed.any(), fit.log_probs.max()))
-    return dataclasses.replace(best, model=precision.narrowed(best.model, dataset.dtype), restarts=reached)
+    model = best.model if parameters.floats(best.model)[0].dtype == dataset.dtype else precision.with_room(best.model)
+    return dataclasses.replace(best, model=precision.narrowed(model, dataset.dtype), restarts=reached)
 
 
-def is_strained(model: Model, collapsed: np.ndarray, dataset: Dataset) -> bool:
+def is_strained(model: Model, collapsed: np.ndarray | Array, dataset: Dataset) -> bool:
     """Whether a fit has gone where float32 cannot follow it."""
-    return dataset.dtype == np.float32 and (bool(collapsed.any()) or parameters.needs_float64(model))
+    return dataset.dtype == np.float32 and (
+        bool(collapsed.any()) or parameters.needs_float64(precision.with_room(model))
+    )
 
 
 def _settled(climb: Any, start: Model, dataset: Dataset, in_float64: bool, may_grow: bool, frozen: Frozen) -> Fit[Any]:
@@ -66,15 +74,16 @@ def _settled(climb: Any, start: Model, dataset: Dataset, in_float64: bool, may_g
     dataset = dataset.in_float64 if in_float64 or precision.is_wide(start) else dataset
     while True:
         with dataset.scope():
-            fit = climb(parameters.cast(start, dataset.dtype), dataset)
-            if dataset.dtype == np.float32 and (
-                fit.decreased or is_strained(fit.model, np.asarray(fit.collapsed), dataset)
-            ):
+            try:
+                fit = climb(parameters.cast(start, dataset.dtype), dataset)
+                if dataset.dtype == np.float32 and (fit.decreased or is_strained(fit.model, fit.collapsed, dataset)):
+                    raise Unresolved
+            except Unresolved:
                 dataset = dataset.in_float64
-            elif may_grow and (grown := _grown(fit.model, dataset, frozen)):
-                start = grown
-            else:
+                continue
+            if not (may_grow and (grown := _grown(fit.model, dataset, frozen))):
                 return fit
+            start = grown
 
 
 def _grown(model: Model, dataset: Dataset, frozen: Frozen) -> Model | None:

@@ -52,6 +52,15 @@ class Watch:
         self.left = left
         return self.converged
 
+    def is_adrift(self) -> bool:
+        """Whether rounding drives EM's steps: they keep their size, yet bring none of the gain that they should."""
+        recent = 4 * WINDOW
+        if self.converged or self.tolerance is None or len(self.steps) < recent:
+            return False
+        promising = math.sqrt(self._rounding() / self.count)
+        flat = np.ptp(self.log_probs[-recent:]) <= self._rounding()
+        return bool(flat and np.mean(self.steps[-WINDOW:]) >= np.mean(self.steps[-recent:-WINDOW]) / 2 > promising)
+
     def foreseen(self) -> float:
         """About how many more iterations EM will take."""
         if self.tolerance is None:

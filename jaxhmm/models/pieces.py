@@ -19,7 +19,6 @@ from jaxhmm.models.data import Batch, stack_batches
 from jaxhmm.models.results import Counts, FilterState
 from jaxhmm.threads import cores
 
-WORTH_SHARING = 2**14  # numbers. JAX copies a smaller array sooner than it takes over its memory
 ALIGNMENT = 64  # bytes
 
 
@@ -83,7 +82,7 @@ def join(results: Iterator[Any], pieces: list[Piece], data: Batch, event_rank: i
             return x
         x = (np.asarray(x) if on_host else x)[tuple(map(slice, extent))]  # NumPy compiles nothing for each new shape
         x = x.reshape((*batch, *x.shape[1:]))
-        return jax.device_put(x) if on_host and x.size > WORTH_SHARING else jnp.asarray(x)
+        return jax.device_put(x) if on_host else x
 
     if on_host and len(pieces) > 1:  # each is copied as it comes, so that its memory serves the next
         whole = _map_results(

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxhmm import backends, checks, parameters, precision
 from jaxhmm.backends import Name, Request, tuning
@@ -35,11 +36,9 @@ def run(task: Task, model: "Model", given: Batch | list[Batch], backend: Name, *
     wide = precision.is_wide([x.y for x in first])
     with precision.scope(wide):
         if is_eager() and checks.is_concrete(model, given):
-            chosen = backends.choose(
-                asked, job._replace(length=job.length * copies), (task, *options[:1] * (task is tasks.infer))
-            )
+            chosen, scanned = _choose(asked, job._replace(length=job.length * copies), task, options)
             parts = pieces.split(given, rank, job, chosen)
-            results = each(functools.partial(_eager, task, asked, chosen, model, options), parts, model, asked)
+            results = each(functools.partial(_eager, task, asked, chosen, scanned, model, options), parts, model, asked)
         else:
             parts = pieces.split(given, rank, job, None)
             results = (_traced(task, asked, model, options, x.batch) for x in parts)
@@ -65,14 +64,25 @@ def staged(backend: Backend, operation: Operation[Result], lattice: Lattice) -> 
     return exactly(lambda x: _operate(x, operation, lattice, effort=_scanning(x, job)), backend, job)
 
 
-def counts(backend: Backend, model: "Model", batch: Batch, effort: Effort) -> tuple[Lattice, Dynamics, Expected]:
+def counts(backend: Backend, model: "Model", batch: Batch) -> tuple[Lattice, Dynamics, Expected]:
     """The expected counts of a piece, with what they were found from."""
-    lattice, dynamics = prepare(model, batch, effort=effort)
-    return (
-        lattice,
-        dynamics,
-        staged(backend, Backend.everything if type(backend) is Backend else Backend.counts, lattice),
-    )
+    (lattice, dynamics), is_plain = prepare(backend, model, batch), type(backend) is Backend
+    return lattice, dynamics, staged(backend, Backend.everything if is_plain else Backend.counts, lattice)
+
+
+def prepare(backend: Backend, model: "Model", batch: Batch) -> tuple[Lattice, Dynamics]:
+    """The first stage: the lattice, and the `Dynamics` that it was made from."""
+    job = model.job(*batch.y.shape[:2])
+    apart = job.longest and not model.varying and parameters.floats(model)[0].dtype == batch.y.dtype
+    apart = apart and parameter_effort(backend, job) is not backend.effort(job)
+    dynamics = _dynamics(model, effort=Effort.LEAST) if apart else None
+    return _prepare(model, batch, dynamics, effort=backend.effort(job))
+
+
+def parameter_effort(backend: Backend, job: Job) -> Effort:
+    """How hard to optimise work on the parameters alone. Beside a long sequence's scans it takes no time."""
+    effort = backend.effort(job)
+    return Effort.LEAST if effort is Effort.QUICK and job.rows * job.numbers > tuning.LEAST_EFFORT else effort
 
 
 def sharing_states(lattice: Lattice) -> Lattice:
@@ -90,22 +100,48 @@ def sharing_states(lattice: Lattice) -> Lattice:
 
 
 @compiled
-def prepare(model: "Model", batch: Batch) -> tuple[Lattice, Dynamics]:
-    """The first stage: the lattice, and the `Dynamics` that it was made from."""
+def _prepare(model: "Model", batch: Batch, dynamics: Dynamics | None) -> tuple[Lattice, Dynamics]:
     model, batch = _in_one_type(model, batch)
-    dynamics = tasks.dynamics_for(model, batch)
+    dynamics = dynamics or tasks.dynamics_for(model, batch)
     return sharing_states(tasks.lattice(model, batch, dynamics)), dynamics
 
 
-def _eager(task: Task, asked: Request, backend: Backend, model: "Model", options: Any, batch: Batch) -> Any:
+@compiled
+def _dynamics(model: "Model") -> Dynamics:
+    return model.dynamics()
+
+
+def _choose(asked: Request, job: Job, task: Task, options: Any) -> tuple[Backend, Operation[Any] | None]:
+    """The back end; and if the task is to run in stages, which share their programs with others, what to scan for."""
+    if task is not tasks.infer:
+        return backends.choose(asked, job, task), None
+    (operation,), lone = options, asked.on_cpu and job.rows == 1 and job.numbers <= tuning.MOST_STAGED
+    if lone and asked.backend == "auto" and operation is not Backend.viterbi and backends.borrows(job, operation):
+        return backends.tuned(asked), Backend.counts
+    backend = backends.choose(asked, job, operation)
+    if type(backend) is Backend:
+        return backend, operation if operation is Backend.viterbi else Backend.everything
+    return backend, operation if lone and job.longest else None
+
+
+def _eager(
+    task: Task,
+    asked: Request,
+    backend: Backend,
+    scanned: Operation[Any] | None,
+    model: "Model",
+    options: Any,
+    batch: Batch,
+) -> Any:
     if divided := sharding.of(batch.y):
         return _over_shards(_on_shard, divided, (task, asked, model, options), batch)[0]
     job = model.job(*batch.y.shape[:2])
-    if task is tasks.infer and type(backend) is Backend:
-        (operation,), (lattice, _) = options, prepare(model, batch, effort=backend.effort(job))
-        found = staged(backend, operation if operation is Backend.viterbi else Backend.everything, lattice)
-        return tasks.present(model, operation, jax.device_get(found) if asked.on_cpu else found)
-    return exactly(lambda x: _whole(task, x, model, batch, options, effort=_scanning(x, job)), backend, job)
+    if scanned is None:
+        return exactly(lambda x: _whole(task, x, model, batch, options, effort=_scanning(x, job)), backend, job)
+    found = staged(backend, scanned, prepare(backend, model, batch)[0])
+    if asked.on_cpu:  # NumPy compiles nothing for each shape
+        found = jax.tree.map(np.asarray, found._replace(counts=None) if isinstance(found, Expected) else found)
+    return tasks.present(model, options[0], found)
 
 
 @compiled

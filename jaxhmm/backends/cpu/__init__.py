@@ -14,6 +14,7 @@ from jaxhmm.backends.tiled.likelihood import Depth
 from jaxhmm.backends.tiled.loops import Loops
 from jaxhmm.backends.tiled.problem import Problem
 from jaxhmm.backends.tiled.tiles import Output
+from jaxhmm.compiling import Effort
 from jaxhmm.engine.lattice import Lattice
 
 
@@ -46,6 +47,9 @@ class Cpu(Tiled):
         tiles = -(-job.rows // lanes)
         pieces = threads * -(-job.rows * size // (threads * tuning.CPU_PIECE * (1 if job.traces else 4)))
         return min(job.rows, lanes * -(-tiles // pieces)), job.length
+
+    def effort(self, job: Job) -> Effort:
+        return Effort.QUICK if job.rows == 1 and job.numbers <= tuning.MOST_STAGED else Effort.FULL
 
     def _in_some_domain(self, scan: Callable[[bool], Any], lattice: Lattice) -> Any:
         return scan(self.rescaled)

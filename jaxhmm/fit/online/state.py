@@ -155,7 +155,7 @@ def init(
         held, free = anchoring.enter(model, free_mask(model, frozen), num_inputs)
         learners, clock = _start(model, held, num_inputs, groups, members, average, block)
         shape = streams or 1, model.emissions.lags, *model.emissions.event_shape
-        past = jnp.asarray(np.full(shape, np.nan, model.dtype)) if model.emissions.lags else None
+        past = jax.device_put(np.full(shape, np.nan, model.dtype)) if model.emissions.lags else None
     options = bool(hold_unvisited), streams, bool(independent), model.stationary
     return precision.held(State(learners, clock, schedule, free, *options, past))
 
