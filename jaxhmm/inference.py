@@ -18,7 +18,7 @@ from jaxhmm.backends.scan import Backend, Operation, Vouched, padded_length
 from jaxhmm.backends.transforms import Transformable, exactly
 from jaxhmm.compiling import Effort, compiled, is_eager
 from jaxhmm.engine.dynamics import Dynamics
-from jaxhmm.engine.lattice import Scores
+from jaxhmm.engine.lattice import Lattice, Scores
 from jaxhmm.engine.results import Filter, Path, Posterior, Viterbi
 
 LARGEST_SCORE = 2.0**13  # beyond this, float32 rounds the best score of a position by over 0.0005 nats
@@ -178,15 +178,22 @@ def smoothing(lag: int) -> Operation[Array]:
     return functools.partial(Backend.smooth, lag=lag)
 
 
-def uniforms(key: Array, serials: Array, samples: int, length: int, dtype: Any) -> Array:
-    """(B * samples, T, 3) in (0, 1]. A sequence's own do not depend on how the data are cut up or padded."""
+def with_uniforms(lattice: Lattice, key: Array, serials: Array, samples: int) -> Lattice:
+    """Each sequence `samples` times, with its own random numbers. They do not depend on how data are cut or padded."""
+    shape = lattice.scores.emissions.shape[1], 1 if lattice.weights.ending is None else 3
+    dtype, repeat = lattice.scores.emissions.dtype, functools.partial(jnp.repeat, repeats=samples, axis=0)
 
     def draw(serial: Array, sample: Array) -> Array:
         seed = jax.random.bits(jax.random.fold_in(jax.random.fold_in(key, serial), sample), (2,), jnp.uint32)
         with jax.threefry_partitionable(True):  # so that a longer draw starts with the shorter one
-            return 1 - jax.random.uniform(jax.random.wrap_key_data(seed, impl="threefry2x32"), (length, 3), dtype)
+            return 1 - jax.random.uniform(jax.random.wrap_key_data(seed, impl="threefry2x32"), shape, dtype)
 
-    return jax.vmap(draw)(jnp.repeat(serials, samples), jnp.tile(jnp.arange(samples, dtype=jnp.uint32), len(serials)))
+    uniforms = jax.vmap(draw)(repeat(serials), jnp.tile(jnp.arange(samples, dtype=jnp.uint32), len(serials)))
+    weights, scores, lengths = jax.lax.stop_gradient(lattice)
+    if samples > 1:
+        weights = jax.tree.map(lambda x: repeat(x) if len(x) > 1 else x, weights)
+        scores, lengths = jax.tree.map(repeat, (scores, lengths))
+    return Lattice(weights, scores._replace(uniforms=uniforms), lengths)
 
 
 def without_doubles(operation: Operation[Any], found: Any, states: int, doubled: bool) -> Any:
@@ -261,8 +268,7 @@ def _run(
     if window is not None:
         lattice = lattice._replace(weights=lattice.weights._replace(window=window))
     if key is not None:
-        drawn = uniforms(key, jnp.arange(rows, dtype=jnp.uint32), 1, length, dtype)
-        lattice = jax.lax.stop_gradient(lattice._replace(scores=lattice.scores._replace(uniforms=drawn)))
+        lattice = with_uniforms(lattice, key, jnp.arange(rows, dtype=jnp.uint32), 1)
     found, exact = backend.run(operation, lattice)
     return without_doubles(operation, found, states, dynamics.in_progress), exact
 

@@ -25,7 +25,7 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_every_mark_of_a_missing_value(form):
     model, y = sticky(PAIRS), FORMS[form]
-    expected = model.log_prob(CLEAN)
+    expected = float(model.log_prob(CLEAN))
     assert model.log_prob(y) == expected
     assert model.log_prob([y, CLEAN[:1]])[0] == pytest.approx(expected, rel=1e-12)
     assert model.log_prob(*jh.pad([y]))[0] == pytest.approx(expected, rel=1e-12)

@@ -122,7 +122,7 @@ class Emission(Parameters):
         clean, seen, bad = self.observed(y)
         scores = self.log_prob(clean, inputs)
         checks.shape(f"{type(self).__name__}.log_prob(y)", scores, (len(y), self.num_states))
-        return jnp.where((seen & ~bad)[:, None], scores, jnp.where(bad, jnp.nan, 0).astype(y.dtype)[:, None])
+        return jnp.where((seen & ~bad)[:, None], scores, jnp.where(bad, jnp.nan, 0).astype(scores.dtype)[:, None])
 
     def totals(self, y: Array, weights: Array, inputs: Array | None = None) -> tuple[Array, Any]:
         """The (K,) weight and the `statistics` of any `y`, without its missing observations."""

@@ -28,7 +28,7 @@ class Scores(NamedTuple):
     emissions: Array  # (T, K) log b(y[t])
     segment_ends: Array | None = None  # (T, K) added to a segment that ends at t
     transitions: Array | None = None  # (T, K, K) log A for the move after t, if it varies
-    uniforms: Array | None = None  # (T, 3) in (0, 1], for drawing a path: a duration, a step in the tail, a state
+    uniforms: Array | None = None  # (T, 3) in (0, 1], to draw a duration, a tail's step and a state; (T, 1) in an HMM
 
 
 class Lattice(NamedTuple):

@@ -28,7 +28,8 @@ def sample(weights: Weights, scores: Scores, length: Array, scan: Scan = lax.sca
     """A path drawn with `scores.uniforms`, and the likelihood of the sequence."""
 
     def draw_each(kernel: Kernel, uniforms: Array) -> Kernel:
-        return Kernel._make(None if shares is None else _draw(shares, uniforms[i]) for i, shares in enumerate(kernel))
+        pairs = zip(kernel, jnp.broadcast_to(uniforms, 3), strict=True)
+        return Kernel._make(None if shares is None else _draw(shares, uniform) for shares, uniform in pairs)
 
     return _trace(weights, scores, length, scan, logspace.total_and_shares, draw_each)
 

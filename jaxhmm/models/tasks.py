@@ -1,7 +1,6 @@
 """What a model does with one piece of data, a batch (B, T, ...): the hand-over to a back end."""
 
 import dataclasses
-import functools
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -18,7 +17,7 @@ from jaxhmm.engine import sampling
 from jaxhmm.engine.dynamics import Dynamics
 from jaxhmm.engine.lattice import Expected, Lattice, Scores
 from jaxhmm.engine.results import Filter, Path
-from jaxhmm.inference import smoothing, uniforms, without_doubles
+from jaxhmm.inference import smoothing, with_uniforms, without_doubles
 from jaxhmm.models.data import Batch
 from jaxhmm.models.results import Counts, FilterState, Sample
 
@@ -115,12 +114,8 @@ def smooth(backend: Backend, model: "Model", batch: Batch, lag: int) -> Vouched[
 
 def sample_paths(backend: Backend, model: "Model", batch: Batch, key: Array, samples: int) -> Vouched[Path]:
     """(B, T, samples)."""
-    (rows, length), given = batch.y.shape[:2], jax.lax.stop_gradient(lattice(model, batch, dynamics_for(model, batch)))
-    repeat = functools.partial(jnp.repeat, repeats=samples, axis=0)
-    weights = jax.tree.map(lambda x: repeat(x) if len(x) > 1 else x, given.weights)
-    scores, lengths = jax.tree.map(repeat, given[1:])
-    scores = scores._replace(uniforms=uniforms(key, batch.serial, samples, length, scores.emissions.dtype))
-    found, exact = backend.run(Backend.sample_path, Lattice(weights, scores, lengths))
+    (rows, length), given = batch.y.shape[:2], lattice(model, batch, dynamics_for(model, batch))
+    found, exact = backend.run(Backend.sample_path, with_uniforms(given, key, batch.serial, samples))
     found = present(model, Backend.sample_path, found)
     return jax.tree.map(lambda x: x.reshape(rows, samples, length).swapaxes(1, 2), found), exact
 

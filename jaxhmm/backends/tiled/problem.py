@@ -50,7 +50,7 @@ class Problem(NamedTuple):
         """For blocks of `width` positions. The default balances the work on old segments and on recent ones."""
         weights, (emissions, segment_ends, moves, uniforms), _ = lattice
         arrivals = None if moves is None else jnp.roll(moves, 1, 1)
-        scores = Positions(emissions, segment_ends, arrivals, uniforms=None if uniforms is None else uniforms[..., 2])
+        scores = Positions(emissions, segment_ends, arrivals, uniforms=None if uniforms is None else uniforms[..., -1])
         if weights.ending is None:
             return cls(Tables(weights.initial, weights.closing[:, 0], weights.transitions), scores)
         longest = weights.ending.shape[1]
