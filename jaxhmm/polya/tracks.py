@@ -12,6 +12,7 @@ from jaxhmm.files import PathLike, atomic
 from jaxhmm.polya.scanning import Block
 from jaxhmm.polya.writers import Writer
 
+MOST_RECORDS = 2**16 - 1  # pybigtools lists the records in one node of a tree, whose count has 16 bits
 GROUP = 10_000  # numbers are spelled four digits at a time
 _PADDED = np.strings.zfill(np.arange(GROUP).astype("S4"), 4)
 _SPELLINGS = np.concatenate([_PADDED, np.arange(GROUP).astype("S4"), [b""]]).astype("S4")
@@ -47,6 +48,11 @@ def bigwig(path: PathLike, strand: str) -> Iterator[Writer]:
         def write(block: Block) -> None:
             positions, scores, ends = _known(block, strand)
             lengths.update((stretch.name, stretch.length) for stretch in block.stretches)
+            if len(lengths) > MOST_RECORDS:
+                raise ValueError(
+                    f"cannot write {path}: pybigtools can index only {MOST_RECORDS:,} records, and there are more; "
+                    "use --bedgraph, or choose records with --regions"
+                )
             counts.append(len(positions))
             pickle.dump(([stretch.name for stretch in block.stretches], positions, scores, ends), spool)
 

@@ -129,6 +129,23 @@ def test_tracks_hold_the_score_of_every_known_base(polya, arabidopsis, records, 
         assert bigwig.chroms() == {name: len(x) for name, x in records.items() if x}
 
 
+def test_a_bigwig_is_refused_as_soon_as_it_has_more_records_than_it_can_index(tmp_path):
+    pytest.importorskip("pybigtools")
+    (tmp_path / "x.bw").write_text("earlier")
+    stretches, taken = [Stretch(f"r{i}", 1, 0, 1, "+", 0, "") for i in range(2**16 + 1)], []
+
+    def scan():
+        with tracks.bigwig(tmp_path / "x.bw", "+") as write:
+            for part in (stretches[:-2], stretches[-2:-1], stretches[-1:]):
+                write(Block(part, [], {"+": np.ones(len(part))}))
+                taken.extend(part)
+
+    with pytest.raises(ValueError, match="only 65,535 records"):
+        scan()
+    assert len(taken) == 65_535
+    assert [(x.name, x.read_text()) for x in tmp_path.iterdir()] == [("x.bw", "earlier")]
+
+
 def test_bedgraph_spells_positions_of_any_size(tmp_path):
     starts = [0, 9998, 100_000 - 2, 10**8 - 2, 2**32 + 5]
     stretches = [Stretch("é%s", 2**33, start, start + 3, "+", 0, "") for start in starts]
