@@ -1,12 +1,11 @@
 """Gradient training of the site posterior, and of sites against controls."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array
 
 from jaxhmm import progress
@@ -15,7 +14,10 @@ from jaxhmm.polya.batches import CANDIDATES, CONTROLS, NEAR, SITES, Batch, Sampl
 from jaxhmm.polya.examples import Examples
 from jaxhmm.polya.network import Network
 from jaxhmm.polya.offsets import Offsets
-from jaxhmm.polya.scorer import Scorer, Weights
+from jaxhmm.polya.scorer import Scorer, Table, Weights
+
+if TYPE_CHECKING:
+    import optax
 
 # The weights of the terms of `_loss`.
 EXACT, CLOSE, TOP = 0.15, 0.85, 12.0
@@ -33,7 +35,7 @@ class Point(NamedTuple):
 
     offsets: Offsets
     network: Network | None
-    calibration: Any
+    calibration: Table
 
 
 def fit_discriminative(
@@ -42,7 +44,7 @@ def fit_discriminative(
     """`start` after `steps` batches of AdamW on its tables, and on its network if it has one."""
     sampler = Sampler(sets, Scorer.build(start, anchor).context, start.network is not None, stress, rng)
     point = Point(Offsets.zeros(start), start.network, np.zeros((2, len(sampler.windows) - 1), np.float32))
-    state, shares = _DIRECTION.init(point), sampler.shares.astype(np.float32)
+    state, shares = _optimiser(point).init(point), sampler.shares.astype(np.float32)
     for step in progress.track(range(steps), steps, "gradient"):
         done = (step + 1) / (steps + 1)
         pace = min(20 * done, (1 + np.cos(np.pi * done)) / 2)
@@ -52,7 +54,15 @@ def fit_discriminative(
     return jax.device_get(jax.jit(_weights)(start, point))
 
 
-_DIRECTION = optax.chain(optax.clip_by_global_norm(5.0), optax.scale_by_adam(b2=0.99))
+def _optimiser(point: Point, pace: Array | float = 1.0) -> "optax.GradientTransformation":
+    """AdamW with a rate and a decay for each part of a point. `pace` scales every rate."""
+    import optax
+
+    decay = NETWORK_WEIGHT_DECAY if point.network else WEIGHT_DECAY
+    settings = {"tables": (TABLE_RATE, decay), "network": (NETWORK_RATE, decay), "calibration": (CALIBRATION_RATE, 0.0)}
+    parts = {name: optax.adamw(pace * rate, b2=0.99, weight_decay=decay) for name, (rate, decay) in settings.items()}
+    labels = Point._make(jax.tree.map(lambda _, name=name: name, x) for name, x in zip(parts, point, strict=True))
+    return optax.chain(optax.clip_by_global_norm(5.0), optax.partition(parts, labels))
 
 
 def _weights(start: Weights, point: Point) -> Weights:
@@ -61,23 +71,17 @@ def _weights(start: Weights, point: Point) -> Weights:
 
 @jax.jit(static_argnums=0)
 def _step(
-    anchor: int, start: Weights, point: Point, state: Any, batch: Batch, shares: Array, pace: Array
-) -> tuple[Point, Any]:
+    anchor: int, start: Weights, point: Point, state: "optax.OptState", batch: Batch, shares: Array, pace: Array
+) -> tuple[Point, "optax.OptState"]:
     built, pull_back = jax.vjp(lambda x: (Scorer.build(_weights(start, x), anchor), x.calibration), point)
 
-    def accumulate(total: Any, group: Batch) -> tuple[Any, None]:
+    def accumulate(total: tuple[Scorer, Array], group: Batch) -> tuple[tuple[Scorer, Array], None]:
         return jax.tree.map(jnp.add, total, jax.grad(_loss, (0, 1))(*built, group, shares)), None
 
     groups = jax.tree.map(lambda x: x.reshape(-1, NETWORK_GROUP if point.network else GROUP, *x.shape[1:]), batch)
     gradient, _ = jax.lax.scan(accumulate, jax.tree.map(jnp.zeros_like, built), groups)
-    direction, state = _DIRECTION.update(pull_back(gradient)[0], state)
-    decay = NETWORK_WEIGHT_DECAY if point.network else WEIGHT_DECAY
-
-    def move(part: Any, along: Any, rate: float, decay: float) -> Any:
-        return jax.tree.map(lambda x, step: x - pace * rate * (step + decay * x), part, along)
-
-    moved = map(move, point, direction, (TABLE_RATE, NETWORK_RATE, CALIBRATION_RATE), (decay, decay, 0))
-    return Point(*moved), state
+    updates, state = _optimiser(point, pace).update(pull_back(gradient)[0], state, point)
+    return jax.tree.map(jnp.add, point, updates), state
 
 
 def _loss(scorer: Scorer, calibration: Array, batch: Batch, shares: Array) -> Array:
@@ -87,7 +91,7 @@ def _loss(scorer: Scorer, calibration: Array, batch: Batch, shares: Array) -> Ar
     offset = np.arange(CANDIDATES)[None] - batch.at[:, None]
     close = jnp.abs(offset) <= NEAR
 
-    def total(where: Any, power: float = 1) -> Array:
+    def total(where: Array | bool, power: float = 1) -> Array:
         return jax.nn.logsumexp(power * scores, 1, where=inside & where)
 
     missed = 1 - jnp.exp(total(close, SHARPNESS) - total(True, SHARPNESS))

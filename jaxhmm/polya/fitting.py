@@ -9,6 +9,7 @@ import numpy as np
 
 import jaxhmm
 from jaxhmm.polya.batches import SITES
+from jaxhmm.polya.discriminative import fit_discriminative
 from jaxhmm.polya.evaluation import calibrate, evaluate
 from jaxhmm.polya.examples import SITE, Examples, split
 from jaxhmm.polya.generative import fit_generative
@@ -76,8 +77,6 @@ def fit(
         if neural:
             weights = weights._replace(network=Network.initial(rng, len(weights.signals), CHANNELS, DILATIONS))
         if epochs:
-            from jaxhmm.polya.discriminative import fit_discriminative  # which loads optax
-
             steps = math.ceil(epochs * len(sites) / SITES)
             weights = fit_discriminative(weights, anchor, training, steps, stress, rng)
     model = SiteModel(jax.device_get(weights), tuple(topology.motifs), anchor)
