@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -61,7 +62,8 @@ def scan(
       jaxhmm polya scan genome.fa --regions utrs.bed --bigwig scores
     """
     from jaxhmm import polya
-    from jaxhmm.polya import meter, scanning, tracks, writers
+    from jaxhmm.polya import scanning, tracks, writers
+    from jaxhmm.progress import track
 
     per_base = [
         (write, f"{prefix}.{word}.{suffix}", scanning.STRANDS[word])
@@ -76,10 +78,10 @@ def scan(
         if elements:
             outputs.append(stack.enter_context(writers.element_table(elements, site_model.names)))
         outputs += [stack.enter_context(write(path, strand)) for write, path, strand in per_base]
-        bar = stack.enter_context(contextlib.closing(meter.Meter(progress, intervals)))
-        records = stack.enter_context(contextlib.closing(polya.read_records(sequences, bar.watch)))
-        for block in polya.scan(site_model, records, regions=intervals, elements=bool(elements), **settings):
-            for output_block in (*outputs, bar.advance):
+        records = stack.enter_context(contextlib.closing(polya.read_records(sequences)))
+        blocks = polya.scan(site_model, records, regions=intervals, elements=bool(elements), **settings)
+        for block in track(blocks, None, "blocks of 0.5 Mb", progress if sys.stderr else False):
+            for output_block in outputs:
                 output_block(block)
 
 

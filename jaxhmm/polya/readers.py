@@ -6,7 +6,7 @@ import io
 import os
 import sqlite3
 import sys
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from typing import Any, NamedTuple, cast
 
 from jaxhmm.files import PathLike
@@ -30,15 +30,12 @@ class Interval(NamedTuple):
     label: str = ""
 
 
-def read_records(path: PathLike, watch: Callable[[int, float | None], None] | None = None) -> Generator[Record]:
-    """The records of a FASTA or FASTQ file, compressed or not, one at a time; "-" is standard input.
-
-    `watch` is told each record's length, and the share of the file read so far if that is known.
-    """
+def read_records(path: PathLike) -> Generator[Record]:
+    """The records of a FASTA or FASTQ file, compressed or not, one at a time; "-" is standard input."""
     import dnaio
 
     # A temporary database spills to disk, so that remembering the names costs no memory.
-    with _opened(path) as (file, share), contextlib.closing(sqlite3.connect("", check_same_thread=False)) as names:
+    with _opened(path) as file, contextlib.closing(sqlite3.connect("", check_same_thread=False)) as names:
         execute = names.execute("create table seen (name text primary key) without rowid").execute
         while (head := file.peek(1)) and (lead := len(head) - len(head.lstrip(codecs.BOM_UTF8 + b" \t\r\n"))):
             file.read(lead)
@@ -53,8 +50,6 @@ def read_records(path: PathLike, watch: Callable[[int, float | None], None] | No
                 if not (words := header.split(None, 1)):
                     raise ValueError(f"record {number} has no name")
                 execute("insert into seen values (?)", words[:1])
-                if watch:
-                    watch(len(sequence), share())
                 yield Record(words[0], bases.clean(sequence, f"record {words[0]!r}"), header)
         except sqlite3.IntegrityError:
             raise ValueError(f"the name {words[0]!r} is used twice, so positions on it would be ambiguous") from None
@@ -65,7 +60,7 @@ def read_records(path: PathLike, watch: Callable[[int, float | None], None] | No
 def read_bed(path: PathLike) -> dict[str, list[Interval]]:
     """The intervals on each record that a BED file names, in the file's order."""
     intervals: dict[str, list[Interval]] = {}
-    with _opened(path) as (file, _):
+    with _opened(path) as file:
         for number, line in enumerate(io.TextIOWrapper(file, "utf-8-sig"), 1):
             fields = [field.strip() for field in line.strip().split("\t")] if "\t" in line.strip() else line.split()
             if not fields or fields[0].startswith("#") or fields[0].split()[0] in ("track", "browser"):
@@ -121,16 +116,16 @@ def _fastq(file: Iterable[str]) -> Iterator[tuple[str, str]]:
 
 
 @contextlib.contextmanager
-def _opened(path: PathLike) -> Iterator[tuple[io.BufferedReader, Callable[[], float | None]]]:
-    """A file's decompressed bytes, and what share of it has been read. Its name is added to any error."""
+def _opened(path: PathLike) -> Iterator[io.BufferedReader]:
+    """A file's decompressed bytes. Its name is added to any error."""
     from xopen import xopen
 
     standard = os.fspath(path) == "-"
     with contextlib.nullcontext(sys.stdin.buffer) if standard else open(path, "rb") as raw:
-        name, size = ("standard input", 0) if standard else (path, os.path.getsize(path))
+        name = "standard input" if standard else path
         try:
             with xopen(raw, "rb", threads=0) as file:
-                yield io.BufferedReader(cast(io.RawIOBase, file), 2**17), lambda: raw.tell() / size if size else None
+                yield io.BufferedReader(cast(io.RawIOBase, file), 2**17)
         except ValueError as error:
             raise ValueError(f"{name}: {error}") from None
         except Exception as error:  # each decompressor has its own error classes, with no common base

@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -226,8 +227,19 @@ def test_files_from_other_projects(polya, data_folder):
 
 def test_the_progress_bar_stays_out_of_the_results(polya, excerpt_path):
     result = polya.runner.invoke(main, ["polya", "scan", str(excerpt_path), "--progress"])
-    assert "b/s" in result.stderr
+    assert "blocks of 0.5 Mb" in result.stderr
     assert result.stdout == polya("scan", excerpt_path)
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="there are no named pipes")
+def test_a_scan_needs_no_standard_error_and_no_size_of_its_input(polya, records, monkeypatch):
+    expected = polya("scan", "-", stdin=fasta(**records))
+    os.mkfifo("pipe")
+    threading.Thread(target=Path("pipe").write_text, args=[fasta(**records)], daemon=True).start()
+    monkeypatch.setattr(os.path, "getsize", lambda path: 512)  # as macOS says of a pipe
+    monkeypatch.setattr(sys, "stderr", None)
+    main.commands["polya"].main(["scan", "pipe", "-o", "out.bed", "--progress"], standalone_mode=False)
+    assert Path("out.bed").read_text() == expected
 
 
 def test_a_scan_reads_only_a_little_ahead(arabidopsis, float32, monkeypatch):
