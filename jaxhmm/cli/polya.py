@@ -3,14 +3,19 @@
 import contextlib
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
+
+if TYPE_CHECKING:
+    from jaxhmm.polya import Examples
 
 INPUT = click.Path(exists=True, dir_okay=False, allow_dash=True)
 MODEL_HELP = "arabidopsis, arabidopsis-neural, maize, or a file from `fit`."
 model_option = click.option("-m", "--model", default="arabidopsis", show_default=True, help=MODEL_HELP)
+output_option = click.option("-o", "--output", default="-", metavar="BED", help="[default: standard output]")
 threshold_option = click.option("--threshold", type=float, help="The least log-odds of a site.  [default: the model's]")
 
 
@@ -19,7 +24,7 @@ def labelled(command: Callable[..., None]) -> Callable[..., None]:
     for decorate in (
         click.option("--controls", metavar="REGEX", help="Records whose name matches are controls, not sites."),
         click.option("--at", type=int, help="The 0-based site of each record with no at=POSITION in its header."),
-        click.option("--sites", type=INPUT, help="A BED6 of one-base sites; FASTA is then their genome."),
+        click.option("--sites", type=INPUT, help="A BED6 of sites or clusters; FASTA is then their genome."),
         click.argument("fasta", nargs=-1, required=True, type=INPUT),
     ):
         command = decorate(command)
@@ -27,14 +32,81 @@ def labelled(command: Callable[..., None]) -> Callable[..., None]:
 
 
 @click.group()
-def polya() -> None:
-    """Find poly(A) sites in DNA, and fit models for new species."""
+@click.pass_context
+def polya(context: click.Context) -> None:
+    """Find where genes end, score peaks, scan DNA for poly(A) sites, and fit models for new species."""
+    context.with_resource(warnings.catch_warnings(action="default", category=UserWarning))
+    warnings.showwarning = lambda message, *_, **__: click.echo(f"Note: {message}", err=True)
+
+
+@polya.command()
+@click.argument("genome", type=INPUT)
+@click.argument("genes", type=INPUT)
+@model_option
+@output_option
+@click.option("--gff3", metavar="FILE", help="Also write GENES again, with extended 3' UTRs and the sites.")
+@click.option("--min-probability", "least", default=0.1, show_default=True, help="Of any site but a gene's best.")
+@click.option("--ignore-ends", is_flag=True, help="Take no evidence from where GENES says that transcripts end.")
+def annotate(
+    genome: str, genes: str, model: str, output: str, gff3: str | None, least: float, ignore_ends: bool
+) -> None:
+    """Give each protein-coding gene of a GFF3 or GTF file its poly(A) sites, as BED.
+
+    Column 4 is the gene, and column 7 the probability that its main site lies within 10 bases. Column 8 ranks a gene's
+    sites, and column 9 is the most probable single base.
+
+    \b
+    Examples:
+      jaxhmm polya annotate genome.fa.gz genes.gff3 -o ends.bed
+      jaxhmm polya annotate genome.fa genes.gtf --model arabidopsis-neural -o ends.bed.gz --gff3 extended.gff3
+    """
+    from jaxhmm import polya
+    from jaxhmm.polya.formats import extended, gff, opening, writers
+
+    _keep_apart([genome, genes, model], [output, gff3])
+    site_model, comments = polya.load(model), list[str]()
+    with contextlib.ExitStack() as stack:
+        write, *rewrite = (stack.enter_context(opening.writing(path)) for path in (output, gff3) if path)
+        features = list(gff.read_features(genes, comments)) if gff3 else []
+        found = gff.genes_of(features, genes) if gff3 else polya.read_genes(genes)
+        records = stack.enter_context(contextlib.closing(polya.read_genome(genome)))
+        sites = polya.annotate(site_model, records, found, least=least, use_ends=not ignore_ends)
+        write(writers.gene_lines(sites))
+        for write in rewrite:
+            write(extended.extended_lines(features, comments, found, sites))
+
+
+@polya.command()
+@click.argument("genome", type=INPUT)
+@click.argument("peaks", type=INPUT)
+@model_option
+@output_option
+@click.option("--slack", default=5, show_default=True, help="Bases on each side that count as part of a peak.")
+@click.option("--threshold", type=float, help="Keep only peaks with at least these log-odds.  [default: keep all]")
+def score(genome: str, peaks: str, model: str, output: str, slack: int, threshold: float | None) -> None:
+    """Add to each row of a BED file the log-odds, position and strand of its best poly(A) site.
+
+    A peak of 3'-end sequencing that scores low is likely to come from internal priming.
+
+    \b
+    Examples:
+      jaxhmm polya score genome.fa peaks.bed --model arabidopsis-neural -o scored.bed
+    """
+    from jaxhmm import polya
+    from jaxhmm.polya.formats import bed, opening, writers
+
+    _keep_apart([genome, peaks, model], [output])
+    site_model, (header, rows) = polya.load(model), bed.read_rows(peaks)
+    site_model.checked_threshold(threshold)
+    with opening.writing(output) as write, contextlib.closing(polya.read_genome(genome)) as records:
+        best = polya.score_peaks(site_model, records, bed.by_record(rows), slack=slack)
+        write(writers.peak_lines(header, rows, best, threshold))
 
 
 @polya.command()
 @click.argument("sequences", type=INPUT)
 @model_option
-@click.option("-o", "--output", default="-", metavar="BED", help="[default: standard output]")
+@output_option
 @click.option("--strand", type=click.Choice(["both", "plus", "minus"]), default="both", show_default=True)
 @click.option("--regions", type=INPUT, metavar="BED", help="Scan only these, each on its strand if it has one.")
 @threshold_option
@@ -62,7 +134,8 @@ def scan(
       jaxhmm polya scan genome.fa --regions utrs.bed --bigwig scores
     """
     from jaxhmm import polya
-    from jaxhmm.polya import scanning, tracks, writers
+    from jaxhmm.polya import scanning
+    from jaxhmm.polya.formats import tracks, writers
     from jaxhmm.progress import track
 
     per_base = [
@@ -74,11 +147,11 @@ def scan(
     _keep_apart([sequences, regions, model], [output, elements, *(path for _, path, _ in per_base)])
     site_model, intervals = polya.load(model), polya.read_bed(regions) if regions else None
     with contextlib.ExitStack() as stack:
-        outputs = [stack.enter_context(writers.bed(output))]
+        outputs = [stack.enter_context(writers.bed(output, site_model.threshold))]
         if elements:
             outputs.append(stack.enter_context(writers.element_table(elements, site_model.names)))
         outputs += [stack.enter_context(write(path, strand)) for write, path, strand in per_base]
-        records = stack.enter_context(contextlib.closing(polya.read_records(sequences)))
+        records = stack.enter_context(contextlib.closing(polya.read_genome(sequences)))
         blocks = polya.scan(site_model, records, regions=intervals, elements=bool(elements), **settings)
         for block in track(blocks, None, "blocks of 0.5 Mb", progress if sys.stderr else False):
             for output_block in outputs:
@@ -124,6 +197,29 @@ def fit(
 
 
 @polya.command()
+@click.argument("genome", type=INPUT)
+@click.argument("genes", type=INPUT)
+@click.argument("sites", type=INPUT)
+@model_option
+@click.option("-o", "--output", required=True, metavar="MODEL", help="The file to write.")
+def calibrate(genome: str, genes: str, sites: str, model: str, output: str) -> None:
+    """Teach a model where genes end, for `annotate`, from a BED6 of measured sites or clusters.
+
+    \b
+    Examples:
+      jaxhmm polya calibrate genome.fa genes.gff3 sites.bed --model rice.jaxhmm -o rice-genes.jaxhmm
+    """
+    from jaxhmm import files, polya
+
+    _keep_apart([genome, genes, sites, model], [output])
+    with files.atomic(output) as draft:
+        draft.touch()  # so that a place that cannot be written is refused before the work
+        calibrated = polya.calibrate(polya.load(model), genome, genes, sites)
+        polya.save(calibrated, draft)
+    click.echo(polya.as_table(calibrated.provenance["genes"]))
+
+
+@polya.command()
 @labelled
 @model_option
 @threshold_option
@@ -152,7 +248,7 @@ def evaluate(
 @click.option("--strand", type=click.Choice(["plus", "minus"]), default="plus", show_default=True)
 @threshold_option
 def plot(sequences: str | None, model: str, output: str, record: str | None, strand: str, **settings: Any) -> None:
-    """Draw the scores and elements along a record; or, with no SEQUENCES, a model's logos and gap laws.
+    """Draw the scores and elements along a record; or, with no SEQUENCES, a model's logos and gap lengths.
 
     \b
     Examples:
@@ -169,7 +265,7 @@ def plot(sequences: str | None, model: str, output: str, record: str | None, str
     if sequences is None:
         figure = polya.plot.learned(site_model)
     else:
-        with contextlib.closing(polya.read_records(sequences)) as records:
+        with contextlib.closing(polya.read_genome(sequences)) as records:
             found = next((x for x in records if record in (None, x.name)), None)
         if found is None:
             raise ValueError(f"{sequences} has no record" + (f" named {record!r}" if record else "s"))
@@ -178,7 +274,7 @@ def plot(sequences: str | None, model: str, output: str, record: str | None, str
         figure.savefig(draft, dpi=150)
 
 
-def _examples(fasta: tuple[str, ...], sites: str | None, at: int | None, controls: str | None) -> list[Any]:
+def _examples(fasta: tuple[str, ...], sites: str | None, at: int | None, controls: str | None) -> "list[Examples]":
     from jaxhmm import polya
 
     if sites is None:

@@ -3,11 +3,17 @@
 import importlib
 from types import ModuleType
 
+from jaxhmm.polya.annotation import GeneSite, annotate
+from jaxhmm.polya.calibration import calibrate
 from jaxhmm.polya.evaluation import as_table, evaluate
 from jaxhmm.polya.examples import Examples, from_fasta, from_genome
 from jaxhmm.polya.fitting import fit
+from jaxhmm.polya.formats.bed import read_bed
+from jaxhmm.polya.formats.genome import read_genome
+from jaxhmm.polya.formats.gff import read_genes
+from jaxhmm.polya.formats.sequences import Record, read_records
 from jaxhmm.polya.model import Element, SiteModel
-from jaxhmm.polya.readers import Record, read_bed, read_records
+from jaxhmm.polya.peak_scores import score_peaks
 from jaxhmm.polya.scanning import Site, scan
 from jaxhmm.polya.store import load, save
 from jaxhmm.polya.topology import Topology
@@ -15,20 +21,26 @@ from jaxhmm.polya.topology import Topology
 __all__ = [
     "Element",
     "Examples",
+    "GeneSite",
     "Record",
     "Site",
     "SiteModel",
     "Topology",
+    "annotate",
     "as_table",
+    "calibrate",
     "evaluate",
     "fit",
     "from_fasta",
     "from_genome",
     "load",
     "read_bed",
+    "read_genes",
+    "read_genome",
     "read_records",
     "save",
     "scan",
+    "score_peaks",
 ]
 
 

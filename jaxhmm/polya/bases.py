@@ -1,5 +1,8 @@
 """DNA as small integers: A, C, G, T are 0 to 3."""
 
+import dataclasses
+from collections.abc import Callable
+
 import numpy as np
 
 LETTERS = "ACGT"
@@ -16,6 +19,24 @@ _COMPLEMENTS = bytes([3, 2, 1, 0, *range(4, 256)])
 _TEXT = LETTERS.encode().ljust(256, b"N")
 
 
+@dataclasses.dataclass(frozen=True)
+class Lazy:
+    """A sequence that is read only where it is sliced. `read(start, stop)` is asked for a stretch within it."""
+
+    length: int
+    read: Callable[[int, int], str]
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, part: slice) -> str:
+        start, stop, _ = part.indices(self.length)
+        return self.read(start, stop) if start < stop else ""
+
+
+Text = str | Lazy
+
+
 def to_codes(text: str) -> np.ndarray:
     """(T,) uint8, with INVALID for a character that is no base."""
     return np.frombuffer(text.encode("ascii", "replace").translate(_CODES), np.uint8)
@@ -26,8 +47,11 @@ def to_text(codes: np.ndarray) -> str:
     return codes.tobytes().translate(_TEXT).decode()
 
 
-def clean(sequence: str, name: str) -> str:
-    """`sequence` without white space, or an error that names it and its first character that is no base."""
+def clean(sequence: str, name: str, origin: int = 0) -> str:
+    """`sequence` without white space, or an error that names it and its first character that is no base.
+
+    `origin` is how many bases of its record lie before it.
+    """
     if not isinstance(sequence, str):
         raise TypeError(f"{name} must be a string, got {type(sequence).__name__}")
     if _is_valid(sequence):
@@ -39,7 +63,7 @@ def clean(sequence: str, name: str) -> str:
     hint = "this looks like protein" if sequence[at] in "EFIJLOPQZefijlopqz*" else "only IUPAC codes are allowed"
     if sequence[at] in "-.~":
         hint = "remove the alignment gaps first"
-    raise ValueError(f"{name} has {sequence[at]!r} at base {at + 1}, which is not a nucleotide; {hint}")
+    raise ValueError(f"{name} has {sequence[at]!r} at base {origin + at + 1}, which is not a nucleotide; {hint}")
 
 
 def reverse_complement(codes: np.ndarray) -> np.ndarray:
@@ -47,10 +71,11 @@ def reverse_complement(codes: np.ndarray) -> np.ndarray:
     return np.frombuffer(codes.tobytes().translate(_COMPLEMENTS), np.uint8)[::-1]
 
 
-def window(sequence: str, start: int, stop: int) -> np.ndarray:
-    """The (stop - start,) codes of a stretch that may overhang the sequence."""
+def window(sequence: Text, start: int, stop: int, strand: str = "+") -> np.ndarray:
+    """The (stop - start,) codes of a stretch that may overhang the sequence, read along `strand`."""
     inside = sequence[max(start, 0) : max(stop, 0)]
-    return to_codes((SPACER * min(max(-start, 0), stop - start) + inside).ljust(stop - start, SPACER))
+    codes = to_codes((SPACER * min(max(-start, 0), stop - start) + inside).ljust(stop - start, SPACER))
+    return reverse_complement(codes) if strand == "-" else codes
 
 
 def _is_valid(sequence: str) -> bool:

@@ -8,11 +8,11 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from jaxhmm.polya.bases import OUTSIDE, UNKNOWN
 from jaxhmm.polya.examples import ENOUGH, HALF, SITE, Examples, has_flanks
+from jaxhmm.polya.peaks import NEAR
 
 SITES, CONTROLS = 48, 16  # windows in a batch
 STRESS = 3  # how many other kinds of control a stressed one counts for
 CANDIDATES = 192  # positions scored in a window
-NEAR = 10  # a position this near a site counts as finding it
 JITTER = 50  # a borrowed flank is moved by up to this, so that learning it by heart does not locate the site
 NOISE = 0.025  # the share of bases drawn anew
 SHORTENED, MOST_KEPT = 0.3, 250  # the share of windows that are cut short, and the most that a cut side keeps

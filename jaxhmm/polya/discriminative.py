@@ -10,10 +10,11 @@ from jax import Array
 
 from jaxhmm import progress
 from jaxhmm.polya.bases import OUTSIDE
-from jaxhmm.polya.batches import CANDIDATES, CONTROLS, NEAR, SITES, Batch, Sampler
+from jaxhmm.polya.batches import CANDIDATES, CONTROLS, SITES, Batch, Sampler
 from jaxhmm.polya.examples import Examples
 from jaxhmm.polya.network import Network
 from jaxhmm.polya.offsets import Offsets
+from jaxhmm.polya.peaks import NEAR
 from jaxhmm.polya.scorer import Scorer, Table, Weights
 
 if TYPE_CHECKING:

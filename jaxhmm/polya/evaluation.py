@@ -7,14 +7,15 @@ import numpy as np
 
 from jaxhmm.polya import tape
 from jaxhmm.polya.bases import OUTSIDE, UNKNOWN
-from jaxhmm.polya.batches import NEAR
-from jaxhmm.polya.examples import ENOUGH, SITE, Examples, has_flanks
+from jaxhmm.polya.examples import ENOUGH, HALF, SITE, Examples, has_flanks
 from jaxhmm.polya.model import SiteModel
-from jaxhmm.polya.peaks import RADIUS, find_peaks
+from jaxhmm.polya.peaks import NEAR, RADIUS, find_peaks
 from jaxhmm.threads import in_threads
 
 FLANK = 150  # a site competes with the positions this near it, and false calls are counted this near a control
 SLACK = 5  # sites are told from controls by the best score this near
+ENDS = (0, 5, 10, 19, 40, 60, 80, 99)  # how many bases follow a site in the records from which `find_ending` learns
+MOST, ROUNDS = 2000, 5  # sites that it looks at, and passes over ENDS
 
 
 def evaluate(model: SiteModel, sets: Sequence[Examples], threshold: float | None = None) -> list[dict[str, Any]]:
@@ -49,12 +50,37 @@ def evaluate(model: SiteModel, sets: Sequence[Examples], threshold: float | None
     return rows
 
 
-def calibrate(model: SiteModel, sets: Sequence[Examples]) -> float:
+def find_threshold(model: SiteModel, sets: Sequence[Examples]) -> float:
     """The threshold that half of the sites reach within 10 bases, going by those with flanks if there are enough."""
     codes = np.concatenate([x.codes for x in sets if x.kind == SITE])
     flanked = has_flanks(codes)
     scores, _ = _scores_and_peaks(model, codes[flanked] if flanked.sum() >= ENOUGH else codes)
     return round(float(np.median(_about(scores, NEAR).max(1))), 2)
+
+
+def find_ending(model: SiteModel, sets: Sequence[Examples]) -> np.ndarray:
+    """(E,) what to add to the score of a site that only 0, 1, ... bases follow, so that half still reach the threshold.
+
+    The bases after a site add to its score, and a transcript lacks them. So the sites of `sets` are cut off at each of
+    ENDS in turn. What is added at one distance also counts at its neighbours, so it is found in small steps.
+    """
+    sites, before = np.concatenate([x.codes for x in sets if x.kind == SITE]), model.scorer.context[0] + NEAR
+    longest = min(model.scorer.context[1], ENDS[-1])
+    scores = {}  # for each d, those of the bases from NEAR before a site to NEAR after it, or to the end
+    for d in (d for d in ENDS if d < longest):
+        long_enough = sites[sites[:, HALF + d] != OUTSIDE][:MOST]
+        if len(long_enough) >= min(ENOUGH, len(sites)):
+            cut = long_enough[:, HALF - before : HALF + d + 1]
+            cut = np.pad(cut, ((0, 0), (0, model.scorer.context[1])), constant_values=OUTSIDE)
+            found = tape.score(model.scorer, cut.ravel()).reshape(cut.shape)
+            scores[d] = found[:, before - NEAR : before + min(d, NEAR) + 1]
+
+    knots, added = [*scores, min(longest, 2 * max(scores) + 1)], np.zeros(len(scores) + 1)
+    for _ in range(ROUNDS):
+        for i, (d, near) in enumerate(scores.items()):
+            raised = near + np.interp(d + NEAR - np.arange(near.shape[1]), knots, added)[None]
+            added[i] = max(added[i] + (model.threshold - np.median(raised.max(1))) / 2, 0)
+    return np.interp(np.arange(knots[-1]), knots, added).astype(np.float32)
 
 
 def as_table(rows: Sequence[dict[str, Any]]) -> str:
@@ -67,11 +93,10 @@ def as_table(rows: Sequence[dict[str, Any]]) -> str:
 
 def _scores_and_peaks(model: SiteModel, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """(N, 2 FLANK + 1) scores about the labelled bases; and the same with -inf wherever there is no peak."""
-    scorer = model.scorer
-    windows = _about(codes, FLANK + RADIUS + max(scorer.context))
+    windows = _about(codes, FLANK + RADIUS + max(model.scorer.context))
 
     def work(part: np.ndarray) -> np.ndarray:
-        scores = np.where(part.ravel() == OUTSIDE, -np.inf, tape.score(scorer, part.ravel()))
+        scores = np.where(part.ravel() == OUTSIDE, -np.inf, model.score_codes(part.ravel()))
         peaks, found = np.full_like(scores, -np.inf), find_peaks(scores, part.ravel(), -np.inf)
         peaks[found] = scores[found]
         return np.stack([_about(x.reshape(part.shape), FLANK) for x in (scores, peaks)])

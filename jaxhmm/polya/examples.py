@@ -9,8 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxhmm.files import PathLike
-from jaxhmm.polya import bases
-from jaxhmm.polya.readers import read_bed, read_records, with_intervals
+from jaxhmm.polya import bases, tails
+from jaxhmm.polya.formats.bed import read_sites
+from jaxhmm.polya.formats.genome import read_genome
+from jaxhmm.polya.formats.names import check_within, matched
+from jaxhmm.polya.formats.sequences import read_records
 
 HALF = 720  # bases kept on each side of a labelled position
 FLANKS = 200, 99  # a window that reaches this far before and after its position shows it as a genome does
@@ -19,6 +22,7 @@ SITE, NEARBY = "site", "nearby"
 NEARBY_RANGE = 300, 1000  # how far a drawn control lies from the nearest site, and from its own
 NEIGHBOURHOOD = 1000  # positions this near are held out together
 MOST_OF_A_GENE = 50  # a name that more windows share is not a gene's
+FINGERPRINT = 32  # bases up to a site that identify it
 _PLACE = re.compile(r"(\S+):(\d+)")
 _POSITION = re.compile(r"\bat=(\d+)")
 _ISOFORM = re.compile(r"(?<=\d{4})[._]T?\d{1,3}(_\w+)?$")
@@ -52,19 +56,22 @@ def has_flanks(codes: np.ndarray) -> np.ndarray:
     return (codes[:, [HALF - FLANKS[0], HALF + FLANKS[1]]] != bases.OUTSIDE).all(1)
 
 
+def fingerprint(codes: np.ndarray) -> int:
+    """A number for the site in the middle of (2 HALF + 1,) codes, whatever its file and its name."""
+    return zlib.crc32(codes[HALF - FINGERPRINT + 1 : HALF + 1].tobytes())
+
+
 def from_genome(genome: PathLike, bed: PathLike) -> list[Examples]:
-    """Windows about the one-base intervals of a BED6 file, each of which is the A of a site's YA.
+    """Windows about the sites of a BED6 file: each is the A of a YA, or a cluster about one.
 
     For each site, a position of the same strand 300 to 1,000 bases away is drawn as a control, of the kind "nearby",
     and kept if no site is nearer.
     """
-    intervals, rng = read_bed(bed), np.random.default_rng(0)
-    for name, found in intervals.items():
-        for start, stop, strand, _ in found:
-            if stop != start + 1 or strand == ".":
-                raise ValueError(f"{bed}: each site must be one base with a strand, but {name}:{start}-{stop} is not")
+    rng = np.random.default_rng(0)
     kinds: dict[str, list[tuple]] = {SITE: [], NEARBY: []}
-    for record, found in with_intervals(read_records(genome), intervals):
+    for record, rows in matched(read_genome(genome), read_sites(bed), "sites"):
+        found = [row.interval for row in rows]
+        check_within(record, (site.start for site in found), "sites")
         taken = {strand: np.sort([site.start for site in found if site.strand == strand]) for strand in "+-"}
         for start, _, strand, label in found:
             gene = _ISOFORM.sub("", label) if label not in ("", ".") else f"{record.name}:{start}"
@@ -72,13 +79,13 @@ def from_genome(genome: PathLike, bed: PathLike) -> list[Examples]:
             first, last = np.searchsorted(taken[strand], [control - NEARBY_RANGE[0] + 1, control + NEARBY_RANGE[0]])
             free = first == last and 0 <= control < len(record.sequence)
             for kind, at in [(SITE, start), (NEARBY, control)][: 1 + free]:
-                codes = bases.window(record.sequence, at - HALF, at + HALF + 1)
-                kinds[kind].append((bases.reverse_complement(codes) if strand == "-" else codes, gene, record.name, at))
+                codes = bases.window(record.sequence, at - HALF, at + HALF + 1, strand)
+                kinds[kind].append((codes, gene, record.name, at))
     return [_gather(bed, kind, rows) for kind, rows in kinds.items() if rows]
 
 
 def from_fasta(path: PathLike, at: int | None = None, controls: str | None = None) -> list[Examples]:
-    """Windows from sense-strand records.
+    """Windows from sense-strand records, without their poly(A) tails.
 
     Args:
         at: The 0-based position of the site in records whose header has no `at=POSITION`.
@@ -98,7 +105,7 @@ def from_fasta(path: PathLike, at: int | None = None, controls: str | None = Non
         kind = control[0] if pattern and (control := pattern.search(name)) else SITE
         kind = "control" if pattern and control and kind in ("", SITE) else kind
         place = (found[1], int(found[2])) if (found := _PLACE.search(header)) else ("", 0)
-        codes = bases.window(sequence, position - HALF, position + HALF + 1)
+        codes = bases.window(sequence[: max(tails.end(sequence), position + 1)], position - HALF, position + HALF + 1)
         kinds.setdefault(kind, []).append((codes, _ISOFORM.sub("", name), *place))
     if not kinds:
         raise ValueError(f"{path} has no records")

@@ -1,4 +1,4 @@
-"""From labelled windows to a calibrated model."""
+"""From labelled windows to a model."""
 
 import dataclasses
 import math
@@ -10,8 +10,8 @@ import numpy as np
 import jaxhmm
 from jaxhmm.polya.batches import SITES
 from jaxhmm.polya.discriminative import fit_discriminative
-from jaxhmm.polya.evaluation import calibrate, evaluate
-from jaxhmm.polya.examples import SITE, Examples, split
+from jaxhmm.polya.evaluation import evaluate, find_ending, find_threshold
+from jaxhmm.polya.examples import SITE, Examples, fingerprint, split
 from jaxhmm.polya.generative import fit_generative
 from jaxhmm.polya.model import SiteModel
 from jaxhmm.polya.network import Network
@@ -34,7 +34,7 @@ def fit(
     seed: int = 0,
     credit: str = "",
 ) -> SiteModel:
-    """Fit by EM and then by gradient, and set the threshold on held-out sites.
+    """Fit by EM and then by gradient, and set the threshold, and the scores at a record's end, on held-out sites.
 
     Args:
         sets: From `from_genome` or `from_fasta`.
@@ -79,8 +79,10 @@ def fit(
         if epochs:
             steps = math.ceil(epochs * len(sites) / SITES)
             weights = fit_discriminative(weights, anchor, training, steps, stress, rng)
-    model = SiteModel(jax.device_get(weights), tuple(topology.motifs), anchor)
-    model = dataclasses.replace(model, threshold=calibrate(model, held))
+    seen = np.unique(np.array([fingerprint(codes) for codes in sites], np.uint32))
+    model = SiteModel(jax.device_get(weights), tuple(topology.motifs), anchor, seen=seen)
+    model = dataclasses.replace(model, threshold=find_threshold(model, held))
+    model = dataclasses.replace(model, weights=model.weights._replace(ending=find_ending(model, held)))
     settings = {
         "neural": neural,
         "iterations": iterations,

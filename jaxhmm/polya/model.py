@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,10 +12,11 @@ import numpy as np
 from jax import Array
 
 from jaxhmm import engine
-from jaxhmm.polya import bases, tape
+from jaxhmm.polya import bases, tails, tape
 from jaxhmm.polya.elements import find_elements
 from jaxhmm.polya.peaks import find_peaks
 from jaxhmm.polya.scorer import Scorer, Weights
+from jaxhmm.polya.utr import UTR
 from jaxhmm.threads import in_threads
 
 
@@ -36,6 +38,8 @@ class SiteModel:
         anchor: The index of the signal that ends on the site.
         threshold: The score from which a peak is called a site.
         provenance: How it was fitted, on whose data, and its held-out accuracy.
+        utr: Where genes end, from `calibrate`; or None.
+        seen: (N,) the fingerprints of the sites that it was fitted on, by which `calibrate` tells them from others.
     """
 
     weights: Weights
@@ -43,6 +47,8 @@ class SiteModel:
     anchor: int
     threshold: float = 0.0
     provenance: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    utr: UTR | None = None
+    seen: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, np.uint32))
 
     def __repr__(self) -> str:
         kind = ", with a network" * (self.weights.network is not None)
@@ -56,23 +62,23 @@ class SiteModel:
     def site_scores(self, sequences: Iterable[str]) -> list[np.ndarray]:
         """For each sequence (T,): the log-odds against background of a site whose YA has its A at t.
 
-        Bases beyond the sequence count as N, so a score depends only on the bases around it.
+        Bases beyond the sequence count as N, and so does a poly(A) tail after its first A.
         """
-        return self._scores(sequences, whole=False)
+        return self._scores(_cleaned(sequences), whole=False)
 
     def site_posteriors(self, sequences: Iterable[str]) -> list[np.ndarray]:
         """For each sequence (T,): P(the YA ends at t | the sequence holds one complete site); all 0 if none fits."""
-        return [_normalised(scores) for scores in self._scores(sequences, whole=True)]
+        return [_normalised(scores) for scores in self._scores(_cleaned(sequences), whole=True)]
 
     def sites(self, sequences: Iterable[str], threshold: float | None = None) -> list[np.ndarray]:
         """For each sequence (N,): the positions whose score reaches `threshold` and leads all within 20 bases."""
         texts, threshold = _cleaned(sequences), self.checked_threshold(threshold)
-        pairs = zip(self.site_scores(texts), texts, strict=True)
+        pairs = zip(self._scores(texts, whole=False), texts, strict=True)
         return [find_peaks(scores, bases.to_codes(text), threshold) for scores, text in pairs]
 
     def elements(self, sequence: str, sites: Sequence[int] | np.ndarray) -> list[list[Element]]:
         """For each of (N,) positions, the most probable places of the signals if the site is there."""
-        codes, positions = bases.to_codes(bases.clean(sequence, "sequence")), np.asarray(sites)
+        codes, positions = bases.to_codes(_readable(sequence, "sequence")), np.asarray(sites)
         if positions.ndim != 1 or np.any((positions < 0) | (positions >= len(codes)) | (positions % 1 != 0)):
             raise ValueError(f"sites must be a list of positions from 0 to {len(codes) - 1}, got {sites!r}")
         found = find_elements(self.scorer, codes, positions.astype(int)).tolist()
@@ -84,7 +90,7 @@ class SiteModel:
         Returns:
             The dynamics, `log_emissions` (T, K) and `log_segment_ends` (T, K), as odds against background.
         """
-        text, (before, after) = bases.clean(sequence, "sequence"), self.scorer.context
+        text, (before, after) = _readable(sequence, "sequence"), self.scorer.context
         return _general(self.scorer, bases.window(text, -before, len(text) + after))
 
     def posterior(self, sequence: str) -> engine.Posterior:
@@ -98,8 +104,28 @@ class SiteModel:
             raise ValueError("threshold must be a number, got nan")
         return self.threshold if threshold is None else threshold
 
-    def _scores(self, sequences: Iterable[str], whole: bool) -> list[np.ndarray]:
-        texts, scorer = _cleaned(sequences), self.scorer
+    def score_codes(self, codes: np.ndarray) -> np.ndarray:
+        """The (T,) scores of (T,) codes, as `jaxhmm.polya.bases` numbers them."""
+        scores = tape.score(self.scorer, codes)
+        if self.weights.ending is not None:
+            tape.add_ending(scores, codes, self.weights.ending, self.scorer.context[1])
+        return scores
+
+    def score_spans(self, spans: Sequence[tuple[bases.Text, int, int, str]]) -> list[np.ndarray]:
+        """For each (sequence, start, stop, strand), its scores from 5' to 3', with -inf at unknown bases."""
+        before, after = self.scorer.context
+        flanks = {"+": (before, after), "-": (after, before)}
+        windows = [
+            bases.window(text, start - flanks[strand][0], stop + flanks[strand][1], strand)
+            for text, start, stop, strand in spans
+        ]
+        codes = np.concatenate(windows)
+        scores = np.where(codes < bases.UNKNOWN, self.score_codes(codes), -np.inf)
+        edges = itertools.accumulate(map(len, windows), initial=0)
+        return [scores[first + before : last - after] for first, last in itertools.pairwise(edges)]
+
+    def _scores(self, texts: list[str], whole: bool) -> list[np.ndarray]:
+        scorer = self.scorer
         room = max(scorer.context)
         if not texts:
             return []
@@ -108,7 +134,7 @@ class SiteModel:
 
         def work(run: list[tuple[str, int]]) -> list[np.ndarray]:
             codes, starts = tape.join([text[max(at - room, 0) : at + tape.LENGTH + room] for text, at in run], room)
-            scores = tape.score(scorer, codes, whole)
+            scores = tape.score(scorer, codes, whole) if whole else self.score_codes(codes)
             spans = [(start + min(at, room), len(text) - at) for start, (text, at) in zip(starts, run, strict=True)]
             return [scores[start : start + min(count, tape.LENGTH)] for start, count in spans]
 
@@ -134,7 +160,11 @@ def _general(scorer: Scorer, codes: Array) -> tuple[engine.Dynamics, Array, Arra
 def _cleaned(sequences: Iterable[str]) -> list[str]:
     if isinstance(sequences, str | bytes):
         raise TypeError("sequences must be a list of strings; put a single sequence in a list")
-    return [bases.clean(sequence, f"sequences[{i}]") for i, sequence in enumerate(sequences)]
+    return [_readable(sequence, f"sequences[{i}]") for i, sequence in enumerate(sequences)]
+
+
+def _readable(sequence: str, name: str) -> str:
+    return tails.masked(bases.clean(sequence, name))[:]
 
 
 def _normalised(scores: np.ndarray) -> np.ndarray:

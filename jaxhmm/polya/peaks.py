@@ -4,6 +4,7 @@ import numpy as np
 
 from jaxhmm.polya.bases import UNKNOWN
 
+NEAR = 10  # a position this near a site counts as finding it
 RADIUS = 20  # cleavage is scattered over a cluster of about this size, which gets one call
 
 

@@ -12,9 +12,9 @@ from matplotlib.textpath import TextPath
 from matplotlib.ticker import MaxNLocator
 from matplotlib.transforms import Bbox, BboxTransform
 
-from jaxhmm.polya import bases
+from jaxhmm.polya import bases, tails
 from jaxhmm.polya.model import SiteModel
-from jaxhmm.polya.peaks import RADIUS
+from jaxhmm.polya.peaks import RADIUS, find_peaks
 
 LONGEST = 100_000  # bases in a track
 MOST_DRAWN = 6  # sites whose elements are drawn
@@ -23,7 +23,7 @@ COLOURS = {"A": "#009e73", "C": "#0072b2", "G": "#e69f00", "T": "#d55e00"}
 
 def track(
     model: SiteModel,
-    sequence: str,
+    sequence: bases.Text,
     start: int = 0,
     stop: int | None = None,
     *,
@@ -31,18 +31,19 @@ def track(
     threshold: float | None = None,
 ) -> Figure:
     """The scores of one strand from `start` to `stop`, with the called sites, and the elements of the best few."""
-    sequence, threshold = bases.clean(sequence, "sequence"), model.checked_threshold(threshold)
+    sequence = sequence if isinstance(sequence, bases.Lazy) else bases.clean(sequence, "sequence")
+    threshold = model.checked_threshold(threshold)
     stop = len(sequence) if stop is None else stop
     if not 0 <= start < stop <= min(len(sequence), start + LONGEST):
         raise ValueError(f"a track shows 1 to {LONGEST:,} of the {len(sequence):,} bases, not {start} to {stop}")
     if strand not in ("+", "-"):
         raise ValueError(f"strand must be '+' or '-', got {strand!r}")
     flank = max(model.scorer.context) + RADIUS
-    codes, places = bases.window(sequence, start - flank, stop + flank), np.arange(start - flank, stop + flank)
-    if strand == "-":
-        codes, places = bases.reverse_complement(codes), places[::-1]
+    codes = bases.window(tails.masked(sequence), start - flank, stop + flank, strand)
+    places = np.arange(start - flank, stop + flank)[:: 1 if strand == "+" else -1]
     text = bases.to_text(codes)
-    (scores,), (sites,) = model.site_scores([text]), model.sites([text], threshold)
+    scores = model.score_codes(codes)
+    sites = find_peaks(scores, codes, threshold)
     sites = sites[(start <= places[sites]) & (places[sites] < stop)]
     best = sites[np.argsort(-scores[sites])[:MOST_DRAWN]]
 
@@ -64,7 +65,7 @@ def track(
 
 
 def learned(model: SiteModel) -> Figure:
-    """A logo of each signal, and the law of each gap's length. For a neural model these leave out the network."""
+    """A logo of each signal, and the distribution of each gap's length. These leave out any network."""
     figure = plt.figure(figsize=(12, 4.5), layout="constrained")
     upper, lower = figure.subfigures(2, squeeze=False)[:, 0]
     profiles = signal_profiles(model)
@@ -72,12 +73,12 @@ def learned(model: SiteModel) -> Figure:
     for ax, name, profile in zip(logos, model.names, profiles, strict=True):
         logo(profile, ax).set(title=name, xticks=[])
     logos[0].set_ylabel("bits")
-    laws = lower.subplots(1, len(profiles) - 1, squeeze=False)[0]
-    for ax, names, gap in zip(laws, itertools.pairwise(model.names), model.weights.gaps, strict=True):
+    panels = lower.subplots(1, len(profiles) - 1, squeeze=False)[0]
+    for ax, names, gap in zip(panels, itertools.pairwise(model.names), model.weights.gaps, strict=True):
         ax.stairs(np.exp(gap), np.arange(len(gap) + 1) - 0.5, fill=True, color="0.5")
         ax.set(title=" to ".join(names), xlabel="bases in the gap", xmargin=0)
         ax.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-    laws[0].set_ylabel("probability")
+    panels[0].set_ylabel("probability")
     return figure
 
 

@@ -8,14 +8,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxhmm.polya import bases, peaks, tape
+from jaxhmm.polya import bases, peaks, tails, tape
 from jaxhmm.polya.elements import find_elements
+from jaxhmm.polya.formats.bed import Interval
+from jaxhmm.polya.formats.genome import Contig
+from jaxhmm.polya.formats.names import Records, check_within, matched
+from jaxhmm.polya.formats.sequences import Record
 from jaxhmm.polya.model import SiteModel
-from jaxhmm.polya.readers import Interval, Record, with_intervals
-from jaxhmm.polya.scorer import Scorer
 from jaxhmm.threads import in_threads
 
 STRANDS = {"both": "+-", "plus": "+", "minus": "-"}
+
+Part = tuple[Record | Contig, list[tuple[int, int, str]]]  # a record, and the start, stop and strands of what to scan
 
 
 class Site(NamedTuple):
@@ -64,7 +68,7 @@ class Block(NamedTuple):
 
 def scan(
     model: SiteModel,
-    records: Iterable[Record],
+    records: Records,
     *,
     strand: str = "both",
     regions: dict[str, list[Interval]] | None = None,
@@ -74,7 +78,7 @@ def scan(
     """Score records and call their sites, a block at a time.
 
     Args:
-        records: From `read_records`.
+        records: From `read_records` or `read_genome`.
         strand: "both", "plus" or "minus".
         regions: From `read_bed`. The results are those of a whole scan that lie in a region, on its strand if any.
         threshold: The least score of a site; by default the model's own.
@@ -82,15 +86,20 @@ def scan(
     """
     if strand not in STRANDS:
         raise ValueError(f"strand must be one of {', '.join(STRANDS)}, got {strand!r}")
-    scorer, strands = model.scorer, STRANDS[strand]
-    room = max(scorer.context)
-    if regions is None:
-        parts = ((record, [(0, len(record.sequence), strands)]) for record in records)
-    else:
-        parts = ((record, _disjoint(found, strands)) for record, found in with_intervals(records, regions))
-    runs = tape.pack(_stretches(parts, room + peaks.RADIUS), lambda stretch: len(stretch.text) + room)
-    work = functools.partial(_block, scorer, strands, model.checked_threshold(threshold), elements)
+    strands, room = STRANDS[strand], max(model.scorer.context)
+    stretches = _stretches(_parts(records, regions, strands), room + peaks.RADIUS)
+    runs = tape.pack(stretches, lambda stretch: len(stretch.text) + room)
+    work = functools.partial(_block, model, strands, model.checked_threshold(threshold), elements)
     return in_threads(work, runs)
+
+
+def _parts(records: Records, regions: dict[str, list[Interval]] | None, strands: str) -> Iterator[Part]:
+    if regions is None:
+        yield from ((record, [(0, len(record.sequence), strands)]) for record in records)
+        return
+    for contig, intervals in matched(records, regions, "regions"):
+        check_within(contig, (interval.start for interval in intervals), "regions")
+        yield contig, _disjoint(intervals, strands)
 
 
 def _disjoint(intervals: list[Interval], strands: str) -> list[tuple[int, int, str]]:
@@ -107,15 +116,17 @@ def _disjoint(intervals: list[Interval], strands: str) -> list[tuple[int, int, s
     return spans
 
 
-def _stretches(parts: Iterable[tuple[Record, list[tuple[int, int, str]]]], flank: int) -> Iterator[Stretch]:
-    for (name, sequence, _), spans in parts:
+def _stretches(parts: Iterable[Part], flank: int) -> Iterator[Stretch]:
+    for record, spans in parts:
+        name, sequence = record.name, tails.masked(record.sequence)
         for first, last, strands in spans:
             for start in range(first, last := min(last, len(sequence)), tape.LENGTH):
                 stop, origin = min(start + tape.LENGTH, last), max(start - flank, 0)
                 yield Stretch(name, len(sequence), start, stop, strands, origin, sequence[origin : stop + flank])
 
 
-def _block(scorer: Scorer, strands: str, threshold: float, elements: bool, stretches: list[Stretch]) -> Block:
+def _block(model: SiteModel, strands: str, threshold: float, elements: bool, stretches: list[Stretch]) -> Block:
+    scorer = model.scorer
     forward, offsets = tape.join([stretch.text for stretch in stretches], max(scorer.context))
     _, _, starts, stops, asked, origins, _ = zip(*stretches, strict=True)
     shifts = offsets - origins  # from a position on the record to its place on the tape
@@ -129,7 +140,7 @@ def _block(scorer: Scorer, strands: str, threshold: float, elements: bool, stret
     for strand in strands:
         step, wanted = 1 if strand == "+" else -1, spread([strand in x for x in asked]) & (forward < bases.UNKNOWN)
         codes = forward if step == 1 else bases.reverse_complement(forward)
-        scores = tape.score(scorer, codes)
+        scores = model.score_codes(codes)
         tracks[strand] = np.where(wanted, scores[::step], np.nan)[inside]
         sites = peaks.find_peaks(scores, codes, threshold)
         sites = sites[wanted[::step][sites]]

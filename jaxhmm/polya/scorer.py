@@ -26,6 +26,7 @@ class Weights(NamedTuple):
         spacers: (M - 1, 4^k, 4) within the gaps.
         gaps: For each gap (D + 1,), of lasting 0, 1, ..., D bases.
         network: What is added to the scores that these give, or None.
+        ending: (E,) what is added to the score of a site that only 0, 1, ... known bases follow, or None.
     """
 
     background: Table
@@ -33,6 +34,7 @@ class Weights(NamedTuple):
     spacers: Table
     gaps: tuple[Table, ...]
     network: Network | None = None
+    ending: Table | None = None
 
     @property
     def order(self) -> int:

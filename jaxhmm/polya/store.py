@@ -12,11 +12,13 @@ from jaxhmm.files import PathLike, read_archive, write_archive
 from jaxhmm.polya.model import SiteModel
 from jaxhmm.polya.network import Network
 from jaxhmm.polya.scorer import MAX_ORDER, Weights
+from jaxhmm.polya.utr import RIVALS, UTR, Prior
 
 KIND = "poly(A) model"
 FOLDER = Path(__file__).with_name("models")
 BUILT_IN = ("arabidopsis", "arabidopsis-neural", "maize")
 _LAYERS = ("motifs", "layers", "biases", "readout")
+_PRIORS = ("annotated", "bare")
 
 
 def load(model: PathLike) -> SiteModel:
@@ -33,11 +35,12 @@ def load(model: PathLike) -> SiteModel:
             arrays["spacers"],
             tuple(arrays[f"gap{m}"] for m in range(len(names) - 1)),
             _network(header, arrays) if "readout" in arrays else None,
+            arrays.get("ending"),
         )
         _check(weights, arrays)
-        return SiteModel(
-            weights, names, names.index(header["anchor"]), float(header["threshold"]), header["provenance"]
-        )
+        anchor, seen = names.index(header["anchor"]), arrays.get("seen", np.zeros(0, np.uint32))
+        utr = _utr(header["utr"], arrays) if "utr" in header else None
+        return SiteModel(weights, names, anchor, float(header["threshold"]), header["provenance"], utr, seen)
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{path} is not a complete {KIND}: {error}") from None
 
@@ -49,8 +52,20 @@ def save(model: SiteModel, path: PathLike) -> None:
     arrays |= {f"signal{m}": signal for m, signal in enumerate(weights.signals)}
     arrays |= {f"gap{m}": gap for m, gap in enumerate(weights.gaps)}
     arrays |= {name: getattr(weights.network, name) for name in _LAYERS if weights.network}
-    header = {"names": model.names, "anchor": model.names[model.anchor], "threshold": model.threshold}
+    header: dict[str, object] = {
+        "names": model.names,
+        "anchor": model.names[model.anchor],
+        "threshold": model.threshold,
+    }
     header |= {"dilations": weights.network.dilations} if weights.network else {}
+    arrays |= {"seen": model.seen} | ({} if weights.ending is None else {"ending": weights.ending})
+    if model.utr:
+        described: dict[str, object] = {"reach": model.utr.reach}
+        header["utr"] = described
+        for name in _PRIORS:
+            prior = getattr(model.utr, name)
+            described[name] = {"trust": prior.trust.tolist(), "intron": prior.intron}
+            arrays |= {f"{name}_length": prior.length, f"{name}_end": prior.end}
     write_archive(path, KIND, {**header, "provenance": dict(model.provenance)}, arrays)
 
 
@@ -58,6 +73,18 @@ def _network(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Network:
     dilations = checks.integers("dilations", header["dilations"])
     checks.shape("dilations", dilations, (len(arrays["layers"]),))
     return Network(**{name: jnp.asarray(arrays[name]) for name in _LAYERS}, dilations=dilations)
+
+
+def _utr(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> UTR:
+    priors = []
+    for name in _PRIORS:
+        length, end = arrays[f"{name}_length"], arrays[f"{name}_end"]
+        if any(table.ndim != 2 or len(table) != 2 or np.any(np.diff(table[0]) <= 0) for table in (length, end)):
+            raise ValueError(f"the tables of {name} must be increasing distances with their values")
+        trust = np.array(header[name]["trust"], float)
+        checks.shape("trust", trust, (1 + len(RIVALS),))
+        priors.append(Prior(trust, float(header[name]["intron"]), length, end))
+    return UTR(int(header["reach"]), *priors)
 
 
 def _check(weights: Weights, arrays: dict[str, np.ndarray]) -> None:

@@ -40,6 +40,15 @@ def score(scorer: Scorer, codes: np.ndarray, whole: bool = False) -> np.ndarray:
     return np.concatenate(runs)[: len(codes)]
 
 
+def add_ending(scores: np.ndarray, codes: np.ndarray, ending: np.ndarray, after: int) -> None:
+    """Add `ending[d]` to each of (T,) scores whose last known base, of the `after` that follow it, is d bases on."""
+    unknown = np.concatenate([[False], codes >= bases.UNKNOWN, np.ones(after, bool), [False]])
+    starts, stops = np.flatnonzero(unknown[1:] != unknown[:-1]).reshape(-1, 2, 1).swapaxes(0, 1)
+    places = starts - 1 - np.arange(len(ending))[None]
+    rows, distances = np.nonzero((places + after < stops) & (places >= 0))
+    scores[places[rows, distances]] += ending[distances]
+
+
 def pack(items: Iterable[Item], size: Callable[[Item], int]) -> Iterator[list[Item]]:
     """Runs of consecutive items that each fill about one tape."""
     run, filled = [], 0

@@ -18,6 +18,11 @@ def reverse_complement(sequence):
     return sequence.translate(COMPLEMENTS)[::-1]
 
 
+def tabbed(text):
+    """Lines of GFF, from lines with spaces between their columns."""
+    return "".join("\t".join(line.split(None, 8)) + "\n" for line in text.strip().splitlines())
+
+
 def small_model(rng, order, motifs=True):
     """Eleven states. Without `motifs` a signal emits alike at each position, as in the published text."""
 

@@ -24,16 +24,20 @@ def arabidopsis():
 
 @pytest.fixture
 def polya(tmp_path, tmp_path_factory, monkeypatch, float32):
-    """Run `jaxhmm polya ...` in an empty folder. It gives standard output, or with `fails` the one-line message."""
+    """Run `jaxhmm polya ...` in an empty folder. It gives standard output, or with `fails` the one-line message.
+
+    Nothing else may reach standard error but one line that holds `note`.
+    """
     monkeypatch.chdir(tmp_path)
     cache = str(tmp_path_factory.getbasetemp() / "cache")
     names = "XDG_CACHE_HOME", "JAX_COMPILATION_CACHE_DIR"
     runner = CliRunner(env={**dict.fromkeys(names, cache), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": None})
 
-    def run(*arguments, stdin=None, fails=False):
+    def run(*arguments, stdin=None, fails=False, note=None):
         result = runner.invoke(main, ["polya", *map(str, arguments)], stdin, catch_exceptions=False)
         assert (result.exit_code != 0) == fails, result.stderr
-        assert result.stderr.count("\n") == fails, result.stderr
+        assert result.stderr.count("\n") == fails + bool(note), result.stderr
+        assert (note or "") in result.stderr
         return result.stderr if fails else result.stdout
 
     run.runner = runner

@@ -49,6 +49,7 @@ def test_fit_then_scan_puts_sites_on_the_right_base_of_both_strands(polya, genom
     assert float(held["site"]["exact"]) > 0.8
     model = jh.polya.load("model")
     assert model.provenance["credit"] == "us"
+    assert len(model.seen) == 300 - int(held["site"]["windows"])
     assert np.all(model.weights.gaps[0][:3] == -np.inf)
 
     truth, called = (
@@ -63,7 +64,7 @@ def test_fit_then_scan_puts_sites_on_the_right_base_of_both_strands(polya, genom
     assert float(graded["nearby"]["false_per_kb"]) == pytest.approx(len(called - truth) / 840, abs=0.1)
 
 
-def test_em_recovers_the_motif_and_the_gap_law(genome, float32):
+def test_em_recovers_the_motif_and_the_gap_lengths(genome, float32):
     sites, controls = jh.polya.from_genome(*genome)
     assert {bases.to_text(x[HALF - 1 : HALF + 1]) for x in sites.codes} == {"CA"}
     weights = fit_generative(TOPOLOGY, sites.codes, [controls.codes], 6)
@@ -83,6 +84,12 @@ def test_a_network_trained_through_the_chain_learns_what_the_chain_cannot(rng, t
     assert model.provenance["held_out"][0]["within_10"] > 0.9
     jh.polya.save(model, tmp_path / "model")
     jax.tree.map(np.testing.assert_array_equal, jh.polya.load(tmp_path / "model").weights, model.weights)
+
+
+def test_a_tail_is_no_part_of_a_training_record(rng, tmp_path):
+    sequence = planted(rng, 40, 0)
+    (tmp_path / "in.fa").write_text(f">a\n{sequence}\n>b\n{sequence}{'A' * 25}\n")
+    np.testing.assert_array_equal(*jh.polya.from_fasta(tmp_path / "in.fa", at=40)[0].codes)
 
 
 def test_genes_and_neighbours_are_held_out_together(genome):
@@ -111,8 +118,8 @@ def test_the_end_of_a_short_record_does_not_show_in_training(rng, tmp_path):
         ("--at 3 --gaps 900,1,1,1", None, "may reach 350"),
         ("--at 3 --signals A=1,B=2 --gaps 4", None, "anchor must be"),
         ("--at 3 --order 6", None, "order must be"),
-        ("--sites -", "a\t1\t5\tg\t0\t+", "must be one base with a strand"),
-        ("--sites -", "chra\t1\t2\tg\t0\t+", "not among the records"),
+        ("--sites -", "a\t1\t5", "needs a strand"),
+        ("--sites -", "b\t1\t2\tg\t0\t+", "not among the records"),
     ],
 )
 def test_bad_training_input_is_named(polya, options, bed, cause):

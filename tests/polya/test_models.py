@@ -1,5 +1,6 @@
 """The built-in models on real sites."""
 
+import csv
 import functools
 
 import numpy as np
@@ -8,6 +9,8 @@ import pytest
 import jaxhmm as jh
 from jaxhmm.polya import bases, store
 from jaxhmm.polya.examples import HALF, split
+
+pytestmark = pytest.mark.optimised
 
 TARGETS = {
     "arabidopsis": {"within_10": 0.36, "cds": 0.90, "intron": 0.79, "utr5": 0.83},
@@ -43,6 +46,37 @@ def test_accuracy_on_the_test_windows(name, figure, data_folder, float32):
     assert graded(name, data_folder / "polya/arabidopsis_test_600nt.fa.gz")[figure] >= TARGETS[name][figure]
 
 
+@pytest.fixture(scope="module")
+def chromosome(data_folder):
+    (record,) = jh.polya.read_records(data_folder / "polya/arabidopsis_chr1.fna.gz")
+    return record
+
+
+@pytest.fixture(scope="module")
+def genes(data_folder):
+    return jh.polya.read_genes(data_folder / "polya/arabidopsis_chr1.gff3.gz")
+
+
+@pytest.mark.parametrize(("name", "target"), [("arabidopsis", 0.42), ("arabidopsis-neural", 0.47)])
+def test_accuracy_on_the_test_genes(name, target, chromosome, genes, data_folder, float32):
+    table = csv.DictReader((data_folder / "polya/arabidopsis_test_genes.tsv").read_text().splitlines(), delimiter="\t")
+    measured = {f"gene-{row['gene']}": int(row["site"]) for row in table}
+    own = {chromosome.name: [gene for gene in genes[chromosome.name] if gene.name in measured]}
+    best = [site for site in jh.polya.annotate(jh.polya.load(name), [chromosome], own) if site.rank == 1]
+    hits = sum(abs(site.position - measured[site.gene]) <= 10 for site in best) / len(measured)
+    assert hits >= target
+    assert sum(site.probability for site in best) / len(measured) == pytest.approx(hits, abs=0.05)
+
+
+@pytest.mark.parametrize("tail", [0, 30])
+@pytest.mark.parametrize("name", TARGETS)
+def test_recall_on_test_transcripts_that_end_at_their_site(name, tail, data_folder, float32):
+    records = jh.polya.read_records(data_folder / "polya/arabidopsis_test_600nt.fa.gz")
+    cut = [x.sequence[: int(x.header.split()[1][3:]) + 1] for x in records if x.name.startswith("site")]
+    found = jh.polya.load(name).sites([x + "A" * tail for x in cut])
+    assert np.mean([any(abs(sites - len(x) + 1) <= 10) for x, sites in zip(cut, found, strict=True)]) >= 0.40
+
+
 def test_the_network_finds_held_out_sites_near_the_end_of_a_record(data_folder, float32):
     _, held = split(jh.polya.from_fasta(data_folder / "polya/arabidopsis_chr2to5_170nt.fa.gz", 150), 0.04)
     (row,) = jh.polya.evaluate(jh.polya.load("arabidopsis-neural"), held)
@@ -58,9 +92,9 @@ def test_maize_is_as_accurate_on_its_held_out_genes_as_it_says(data_folder, floa
     assert rows[0]["within_10"] > 3 * rows[0]["chance"]
 
 
-def test_calls_land_on_the_bases_of_the_training_bed_on_both_strands(arabidopsis, data_folder, float32):
+def test_calls_land_on_the_bases_of_the_training_bed_on_both_strands(arabidopsis, chromosome, data_folder, float32):
     genome, bed = (data_folder / "polya" / name for name in ("arabidopsis_chr1.fna.gz", "arabidopsis_train_sites.bed"))
-    (record,), (sites,) = jh.polya.read_records(genome), jh.polya.read_bed(bed).values()
+    record, (sites,) = chromosome, jh.polya.read_bed(bed).values()
     regions = {record.name: [x._replace(start=x.start - 10, stop=x.stop + 10) for x in sites]}
     called = {x[1:3] for block in jh.polya.scan(arabidopsis, [record], regions=regions) for x in block.sites}
     windows = jh.polya.from_genome(genome, bed)[0].codes

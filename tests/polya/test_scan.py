@@ -2,6 +2,7 @@
 
 import bz2
 import csv
+import dataclasses
 import gzip
 import lzma
 import os
@@ -17,7 +18,8 @@ import pytest
 import jaxhmm as jh
 from jaxhmm import threads
 from jaxhmm.cli import main
-from jaxhmm.polya import tape, tracks
+from jaxhmm.polya import tape
+from jaxhmm.polya.formats import tracks
 from jaxhmm.polya.scanning import Block, Stretch
 from tests.polya.builders import reverse_complement
 
@@ -88,6 +90,50 @@ def test_strands_and_regions_select_from_a_whole_scan(polya, records):
     assert minus == [x for x in inside if x[2] == "-"]
 
 
+def test_regions_on_a_record_that_is_absent_are_reported(polya, records):
+    Path("in.fa").write_text(fasta(Chr1=records["z"]))
+    found = polya("scan", "in.fa", "--regions", "-", stdin="ChrC 0 9\n1 -5 3e+03", note="the genome lacks 'ChrC'")
+    assert found == polya("scan", "in.fa") != ""
+
+
+def test_the_score_column_is_500_at_the_threshold_and_tells_calls_apart(polya, records, arabidopsis):
+    jh.polya.save(dataclasses.replace(arabidopsis, threshold=10.0), "strict")
+    for model, threshold in (("arabidopsis", arabidopsis.threshold), ("strict", 10)):
+        text = polya("scan", "-", "-m", model, "--threshold", 2, stdin=fasta(**records))
+        rows = [line.split() for line in text.splitlines()]
+        expected = [500 + 50 * (float(row[3].removeprefix("polyA:")) - threshold) for row in rows]
+        np.testing.assert_allclose([int(row[4]) for row in rows], expected, atol=0.76)
+
+
+def test_a_tail_changes_no_call_on_either_strand(polya, arabidopsis, excerpt):
+    transcript = excerpt[5600:5947]  # up to a site of AT1G01010
+    expected = calls(polya("scan", "-", "--threshold", -5, stdin=fasta(x=transcript + "N" * 40)))
+    tailed = transcript + "A" * 20 + "G" + "a" * 19
+    assert calls(polya("scan", "-", "--threshold", -5, stdin=fasta(x=tailed))) == expected
+    mirrored = calls(polya("scan", "-", "--threshold", -5, stdin=fasta(x=reverse_complement(tailed))))
+    assert sorted((len(tailed) - 1 - t, score) for _, t, _, score in mirrored) == sorted(x[1::2] for x in expected)
+    for sites in arabidopsis.sites([transcript, tailed], -5):
+        assert sites.tolist() == [t for _, t, strand, _ in expected if strand == "+"] != []
+
+
+def test_peaks_keep_their_columns_and_get_their_best_base(polya, arabidopsis, records, monkeypatch):
+    monkeypatch.setattr(tape, "LENGTH", 333)
+    Path("in.fa").write_text(fasta(**records))
+    peaks = ["a 700 701 x 3 +", "z 0 2000 y 4 -", "absent 1 2 u 5 +", "a 1990 2500 v 6 *", "masked 500 600 w 7 +"]
+    text = "".join(f"{x} 0.50\n" for x in ["chrom start end name score strand", *peaks]).replace(" ", "\t")
+    header, *rows = map(str.split, polya("score", "in.fa", "-", stdin=text, note="lacks 'absent'").splitlines())
+    assert header[::7] == ["#chrom", "polya_score"]
+    assert [" ".join(row[:7]) for row in rows] == [f"{x} 0.50" for x in peaks]
+    assert rows[2][7:] == rows[4][7:] == [".", ".", "."]
+    for name, start, stop, _, _, strand, _, *found in (rows[0], rows[1], rows[3]):
+        tracks = stranded_scores(arabidopsis, records[name])
+        places = range(max(int(start) - 5, 0), min(int(stop) + 5, len(records[name])))
+        score, at, side = max((tracks[side][t], t, side) for side in strand.replace("*", "+-") for t in places)
+        assert found == [f"{score:.2f}", str(at), side]
+    kept = polya("score", "in.fa", "-", "--threshold", 4, stdin=text, note="absent").splitlines()[1:]
+    assert [x.split() for x in kept] == [row for row in rows if row[7] != "." and float(row[7]) >= 4] != []
+
+
 def test_files_as_people_save_them(polya, records):
     clean = fasta(**records)
     wrapped = fasta(**{name: textwrap.fill(x, 60) for name, x in records.items()})
@@ -122,7 +168,8 @@ def test_tracks_hold_the_score_of_every_known_base(polya, arabidopsis, records, 
             for t, score in enumerate(stranded_scores(arabidopsis, sequence)[strand].tolist())
             if sequence[t] != "N"
         ]
-        lines = [line.split("\t") for line in Path(f"x.{word}.bedgraph").read_text().splitlines()]
+        (track,), *lines = (line.split("\t") for line in Path(f"x.{word}.bedgraph").read_text().splitlines())
+        assert track.startswith("track type=bedGraph ")
         assert [line[:3] for line in lines] == [list(map(str, row[:3])) for row in expected]
         np.testing.assert_allclose([float(line[3]) for line in lines], [row[3] for row in expected], atol=0.00501)
         bigwig = pybigtools.open(f"x.{word}.bw")
@@ -154,7 +201,7 @@ def test_bedgraph_spells_positions_of_any_size(tmp_path):
         write(Block(stretches, [], {"+": np.tile(np.float32([-120.5, 0.004, 7]), 5)}))
     values = "-120.50", "0.00", "7.00"
     expected = [f"é%s\t{start + i}\t{start + i + 1}\t{values[i]}" for start in starts for i in range(3)]
-    assert (tmp_path / "x").read_text("utf-8").splitlines() == expected
+    assert (tmp_path / "x").read_text("utf-8").splitlines()[1:] == expected
 
 
 def test_the_element_table_matches_the_model_on_both_strands(polya, arabidopsis, excerpt):
@@ -186,7 +233,7 @@ def test_the_element_table_matches_the_model_on_both_strands(polya, arabidopsis,
         (b"ACGT\n", None, "neither FASTA nor FASTQ"),
         (b"@a\nACGT\n+\nII", None, "record 'a' is truncated"),
         (gzip.compress(b">a\n" + b"ACGT" * 9999, mtime=0)[:-12], None, "in.fa is truncated or damaged"),
-        (b">1\nACGT\n", "chr1\t0\t4\n", "such as 'chr1'; the first record is '1'"),
+        (b">1\nACGT\n", "chr2\t0\t4\n", "'chr2', not among the records; the first record is '1'"),
         (b">1\nACGT\n", "1\t50\t60\n", "same assembly"),
         (b">1\nACGT\n", "1,0,4\n", "line 1 is not BED"),
     ],
@@ -251,7 +298,7 @@ def test_a_scan_reads_only_a_little_ahead(arabidopsis, float32, monkeypatch):
 
 def test_a_closed_pipe_ends_quietly(excerpt_path, tmp_path):
     command = [sys.executable, "-m", "jaxhmm", "polya", "scan", excerpt_path, "--bedgraph", tmp_path / "x"]
-    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
+    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path), "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, env=environment) as process:
         process.stdout.close()
         assert process.stderr.read() == b""

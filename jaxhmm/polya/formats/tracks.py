@@ -9,8 +9,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from jaxhmm.files import PathLike, atomic
+from jaxhmm.polya.formats.opening import UNDECODED
+from jaxhmm.polya.formats.writers import Writer
 from jaxhmm.polya.scanning import Block
-from jaxhmm.polya.writers import Writer
 
 MOST_RECORDS = 2**16 - 1  # pybigtools lists the records in one node of a tree, whose count has 16 bits
 GROUP = 10_000  # numbers are spelled four digits at a time
@@ -22,13 +23,14 @@ _SPELLINGS = np.concatenate([_PADDED, np.arange(GROUP).astype("S4"), [b""]]).ast
 def bedgraph(path: PathLike, strand: str) -> Iterator[Writer]:
     """bedGraph, with two decimals. Unknown bases have no line."""
     with atomic(path) as draft, open(draft, "wb") as file:
+        file.write(f'track type=bedGraph name="poly(A) log-odds ({strand})"\n'.encode())
 
         def write(block: Block) -> None:
             positions, scores, ends = _known(block, strand)
             rows = _rows(positions, scores)
             for stretch, (start, stop) in zip(block.stretches, itertools.pairwise([0, *ends]), strict=True):
                 if lines := rows[start:stop].tobytes().translate(None, b"\0"):
-                    name = stretch.name.encode()
+                    name = stretch.name.encode("utf-8", UNDECODED)
                     file.write(name + lines.replace(b"\n", b"\n" + name, stop - start - 1))
 
         yield write

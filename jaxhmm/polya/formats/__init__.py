@@ -1,0 +1,1 @@
+"""The files of genomics: sequences, intervals, annotations and tracks."""
