@@ -1,21 +1,19 @@
 """The poly(A) sites of each gene."""
 
-import functools
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple, TypeVar
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxhmm.polya import bases, store, tails, tape
 from jaxhmm.polya.formats.gff import Gene
 from jaxhmm.polya.formats.names import Records, check_within, listed, matched
+from jaxhmm.polya.layout import Layout, lay_out
 from jaxhmm.polya.model import SiteModel
 from jaxhmm.polya.peaks import NEAR
-from jaxhmm.polya.utr import UTR, Layout, best_windows, lay_out
+from jaxhmm.polya.utr import Reading, best_windows
 from jaxhmm.threads import in_threads
-
-Result = TypeVar("Result")
 
 LEAST_PROBABILITY = 0.1
 
@@ -42,7 +40,7 @@ class GeneSite(NamedTuple):
     summit: int
 
 
-class Searched(NamedTuple):
+class Place(NamedTuple):
     """A gene on its record, with the stretch in which its site is sought."""
 
     record: str
@@ -85,45 +83,39 @@ def annotate(
     assert utr is not None
     sites: dict[str, list[GeneSite]] = {}
     unknown = []
-    for name, found in over_genes(functools.partial(_sites, utr, least), model, records, genes, utr.reach, use_ends):
-        if found:
-            sites.setdefault(found[0].record, []).extend(found)
+    for place, reading in read_ends(model, records, genes, utr.reach, use_ends):
+        if found := _sites(place, utr.probabilities(reading), least):
+            sites.setdefault(place.record, []).extend(found)
         else:
-            unknown.append(name)
+            unknown.append(place.gene.name)
     if unknown:
         warnings.warn(f"genes that end among unknown bases have no site: {listed(unknown)}", stacklevel=2)
     return [site for found in sites.values() for site in sorted(found)]
 
 
-def over_genes(
-    function: Callable[[Searched, np.ndarray], Result],
-    model: SiteModel,
-    records: Records,
-    genes: Mapping[str, list[Gene]],
-    reach: int,
-    use_ends: bool,
-) -> Iterator[Result]:
-    """`function` of each gene and the (T,) scores of its stretch, on every core."""
+def read_ends(
+    model: SiteModel, records: Records, genes: Mapping[str, list[Gene]], reach: int, use_ends: bool
+) -> Iterator[tuple[Place, Reading]]:
+    """Each gene with the codes and scores of its stretch, which other threads compute ahead."""
 
-    def searched() -> Iterator[Searched]:
+    def places() -> Iterator[Place]:
         for contig, own in matched(records, genes, "genes"):
             check_within(contig, (transcript.exons[0][0] for gene in own for transcript in gene.transcripts), "genes")
             sequence = tails.masked(contig.sequence)
-            yield from (Searched(contig.name, sequence, gene, lay_out(gene, reach, use_ends)) for gene in own)
+            yield from (Place(contig.name, sequence, gene, lay_out(gene, reach, use_ends)) for gene in own)
 
-    def work(run: list[Searched]) -> list[Result]:
-        scores = model.score_spans([(x.sequence, x.layout.start, x.layout.stop, x.gene.strand) for x in run])
-        return list(map(function, run, scores))
+    def work(run: list[Place]) -> list[tuple[Place, Reading]]:
+        found = model.read_spans([(x.sequence, x.layout.start, x.layout.stop, x.gene.strand) for x in run])
+        return [(place, Reading(place.layout, *pair)) for place, pair in zip(run, found, strict=True)]
 
     room = sum(model.scorer.context)
-    for results in in_threads(work, tape.pack(searched(), lambda x: x.layout.stop - x.layout.start + room)):
+    for results in in_threads(work, tape.pack(places(), lambda x: x.layout.stop - x.layout.start + room)):
         yield from results
 
 
-def _sites(utr: UTR, least: float, searched: Searched, scores: np.ndarray) -> tuple[str, list[GeneSite]]:
-    (record, _, (name, strand, _), layout), position = searched, searched.position
-    probabilities, sites = utr.probabilities(layout, scores), []
+def _sites(place: Place, probabilities: np.ndarray, least: float) -> list[GeneSite]:
+    (record, _, (name, strand, _), _), position, sites = place, place.position, []
     for rank, (at, probability) in enumerate(best_windows(probabilities, least), 1):
         summit = (first := max(at - NEAR, 0)) + int(probabilities[first : at + NEAR + 1].argmax())
         sites.append(GeneSite(record, position(at), strand, name, probability, rank, position(summit)))
-    return name, sites
+    return sites

@@ -9,17 +9,19 @@ import numpy as np
 
 from jaxhmm.files import PathLike
 from jaxhmm.polya import bases
-from jaxhmm.polya.annotation import Searched, over_genes
+from jaxhmm.polya.annotation import read_ends
 from jaxhmm.polya.examples import HALF, fingerprint
 from jaxhmm.polya.formats.bed import Row, read_sites
 from jaxhmm.polya.formats.genome import Contig, read_genome
 from jaxhmm.polya.formats.gff import Gene, read_genes
 from jaxhmm.polya.formats.names import check_within, matched
+from jaxhmm.polya.layout import along, isoforms
 from jaxhmm.polya.model import SiteModel
-from jaxhmm.polya.utr import FARTHEST, UTR, along, isoforms
+from jaxhmm.polya.utr import FARTHEST, UTR
 from jaxhmm.polya.utr_fitting import Known, best_sites, fit_prior
 
 FEWEST_GENES = 50  # of those that the model was not fitted on
+MOST_BASES = 5_000_000  # in the genes that are fitted, each of which takes some 500 bytes
 BEYOND = 1000  # a site may lie this far past the annotated end of the gene that it is given to
 _PREFIX = re.compile(r"^gene[-:]")
 
@@ -58,9 +60,9 @@ def calibrate(model: SiteModel, genome: PathLike, genes: PathLike, sites: PathLi
             f"calibration needs at least {FEWEST_GENES} genes whose sites the model was not fitted on, got {fresh}; "
             "fit it with a larger holdout"
         )
-    without, with_ends = fit_prior(bare), [x for x in annotated if x.layout.ends is not None]
+    without, with_ends = fit_prior(_affordable(bare)), [x for x in annotated if len(x.reading.layout.ends)]
     enough = sum(not x.seen for x in with_ends) >= FEWEST_GENES
-    utr = UTR(reach, fit_prior(with_ends) if enough else without, without)
+    utr = UTR(reach, fit_prior(_affordable(with_ends)) if enough else without, without)
     grades = [
         _graded(utr, [x for x in known if not x.seen]) | {"annotated_ends": word}
         for word, known in (("used", annotated), ("ignored", bare))
@@ -87,14 +89,18 @@ def _known(
     reach: int,
     use_ends: bool,
 ) -> list[Known]:
-    seen = set(model.seen.tolist())
+    seen, known = set(model.seen.tolist()), []
+    for (record, sequence, (name, strand, _), layout), reading in read_ends(model, contigs, genes, reach, use_ends):
+        at = mains[record, name]
+        mark = fingerprint(bases.window(sequence, at - HALF, at + HALF + 1, strand))
+        known.append(Known(reading, at - layout.start if strand == "+" else layout.stop - 1 - at, mark in seen))
+    return known
 
-    def know(x: Searched, scores: np.ndarray) -> Known:
-        at, strand = mains[x.record, x.gene.name], x.gene.strand
-        mark = fingerprint(bases.window(x.sequence, at - HALF, at + HALF + 1, strand))
-        return Known(x.layout, scores, at - x.layout.start if strand == "+" else x.layout.stop - 1 - at, mark in seen)
 
-    return list(over_genes(know, model, contigs, genes, reach, use_ends))
+def _affordable(known: Sequence[Known]) -> list[Known]:
+    """As many genes as MOST_BASES allows, from all over the genome, with those that the model has not seen first."""
+    mixed = sorted((known[i] for i in np.random.default_rng(0).permutation(len(known))), key=lambda x: x.seen)
+    return mixed[: np.searchsorted(np.cumsum([len(x.reading.scores) for x in mixed]), MOST_BASES) + 1]
 
 
 def _nearest(genes: Sequence[Gene], rows: Sequence[Row]) -> list[str | None]:
@@ -127,5 +133,5 @@ def _reach(sites: Sequence[tuple[Gene, int]]) -> int:
 
 
 def _graded(utr: UTR, known: Sequence[Known]) -> dict[str, object]:
-    hits, probability = best_sites(known, lambda x: utr.probabilities(x.layout, x.scores))
+    hits, probability = best_sites(known, lambda x: utr.probabilities(x.reading))
     return {"held_out_genes": len(known), "within_10": round(hits, 3), "mean_probability": round(probability, 3)}

@@ -111,8 +111,8 @@ class SiteModel:
             tape.add_ending(scores, codes, self.weights.ending, self.scorer.context[1])
         return scores
 
-    def score_spans(self, spans: Sequence[tuple[bases.Text, int, int, str]]) -> list[np.ndarray]:
-        """For each (sequence, start, stop, strand), its scores from 5' to 3', with -inf at unknown bases."""
+    def read_spans(self, spans: Sequence[tuple[bases.Text, int, int, str]]) -> list[tuple[np.ndarray, np.ndarray]]:
+        """For each (sequence, start, stop, strand), its codes and scores from 5' to 3'. Unknown bases score -inf."""
         before, after = self.scorer.context
         flanks = {"+": (before, after), "-": (after, before)}
         windows = [
@@ -122,7 +122,8 @@ class SiteModel:
         codes = np.concatenate(windows)
         scores = np.where(codes < bases.UNKNOWN, self.score_codes(codes), -np.inf)
         edges = itertools.accumulate(map(len, windows), initial=0)
-        return [scores[first + before : last - after] for first, last in itertools.pairwise(edges)]
+        parts = (slice(first + before, last - after) for first, last in itertools.pairwise(edges))
+        return [(codes[part], scores[part]) for part in parts]
 
     def _scores(self, texts: list[str], whole: bool) -> list[np.ndarray]:
         scorer = self.scorer

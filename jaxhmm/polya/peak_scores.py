@@ -51,7 +51,7 @@ def score_peaks(
 
     def work(run: list[_Part]) -> list[tuple[tuple[str, int], Site]]:
         found = []
-        for (key, record, span), scores in zip(run, model.score_spans([part.span for part in run]), strict=True):
+        for (key, record, span), (_, scores) in zip(run, model.read_spans([x.span for x in run]), strict=True):
             (_, start, stop, strand), at = span, int(scores.argmax())
             found.append((key, Site(record, start + at if strand == "+" else stop - 1 - at, strand, float(scores[at]))))
         return found

@@ -12,7 +12,7 @@ from jaxhmm.files import PathLike, read_archive, write_archive
 from jaxhmm.polya.model import SiteModel
 from jaxhmm.polya.network import Network
 from jaxhmm.polya.scorer import MAX_ORDER, Weights
-from jaxhmm.polya.utr import RIVALS, UTR, Prior
+from jaxhmm.polya.utr import EVIDENCE, UTR, Prior
 
 KIND = "poly(A) model"
 FOLDER = Path(__file__).with_name("models")
@@ -64,8 +64,9 @@ def save(model: SiteModel, path: PathLike) -> None:
         header["utr"] = described
         for name in _PRIORS:
             prior = getattr(model.utr, name)
-            described[name] = {"trust": prior.trust.tolist(), "intron": prior.intron}
-            arrays |= {f"{name}_length": prior.length, f"{name}_end": prior.end}
+            described[name] = {"intron": prior.intron, "ends": len(prior.ends)}
+            arrays |= {f"{name}_trust": prior.trust, f"{name}_length": prior.length}
+            arrays |= {f"{name}_end{k}": table for k, table in enumerate(prior.ends)}
     write_archive(path, KIND, {**header, "provenance": dict(model.provenance)}, arrays)
 
 
@@ -78,12 +79,12 @@ def _network(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Network:
 def _utr(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> UTR:
     priors = []
     for name in _PRIORS:
-        length, end = arrays[f"{name}_length"], arrays[f"{name}_end"]
-        if any(table.ndim != 2 or len(table) != 2 or np.any(np.diff(table[0]) <= 0) for table in (length, end)):
+        trust, length = arrays[f"{name}_trust"], arrays[f"{name}_length"]
+        ends = tuple(arrays[f"{name}_end{k}"] for k in range(header[name]["ends"]))
+        checks.shape(f"{name}_trust", trust, (EVIDENCE,))
+        if any(table.ndim != 2 or len(table) != 2 or np.any(np.diff(table[0]) <= 0) for table in (length, *ends)):
             raise ValueError(f"the tables of {name} must be increasing distances with their values")
-        trust = np.array(header[name]["trust"], float)
-        checks.shape("trust", trust, (1 + len(RIVALS),))
-        priors.append(Prior(trust, float(header[name]["intron"]), length, end))
+        priors.append(Prior(trust, float(header[name]["intron"]), length, ends))
     return UTR(int(header["reach"]), *priors)
 
 

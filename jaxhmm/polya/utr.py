@@ -1,11 +1,10 @@
-"""The first state of a gene's chain, its 3' UTR, which says where a site may be before any signal is read.
+"""The first state of a gene's chain, its 3' UTR, which decides among the sites that the other states find.
 
 For a gene with isoforms i, the weight of its main site being at t is
 
-    w(t) = mean over i of exp(trust . evidence(t) + length(l_i(t)) + intron * [i splices t out] + end(t - e))
+    w(t) = mean over i of exp(trust . evidence(t) + length(l_i(t)) + intron * [i splices t out] + sum of ends_k(e_k(t)))
 
-where l_i(t) is the spliced distance from i's stop codon, negative before it, and e is the nearest annotated end.
-The evidence is the chain's score at t, and the strength of its rivals: a site loses reads to those around it.
+where l and e are the distances of a `Layout`, and the evidence is the chain's score at t with what surrounds it.
 A site outside the stretch that is searched has weight 1, so P(t) = w(t) / (1 + sum of w).
 """
 
@@ -16,32 +15,45 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxhmm.polya.formats.gff import Gene, Span
+from jaxhmm.polya.bases import INVALID
+from jaxhmm.polya.layout import Layout
 from jaxhmm.polya.peaks import NEAR
 
-FARTHEST = 2**14  # both functions are constant beyond this distance
+FARTHEST = 2**14  # every function of a distance is constant beyond this
 DISTANCES = np.arange(-FARTHEST, FARTHEST + 1)
-MARGIN = 300  # bases searched before the first stop codon, and after the last annotated end
-CODON = 3
-RIVALS = ((-300, -11), (-10, 10), (11, 100))  # the first and last offsets of each band of rivals
-RIVAL_POWER = 0.65  # of their odds, which are summed
+EDGES = (-300, -100, -39, -10, 0, 11, 61, 191)  # the offsets at which bands about a base begin, and the last one ends
+RIVAL_POWER = 0.65
+EVIDENCE = 1 + 4 * (len(EDGES) - 1)
+
+# For each code, how far it departs from an even share of A, of C and of T; nothing for an unknown base.
+_EXCESS = np.pad(np.eye(4)[[0, 1, 3]] - 1 / 4, ((0, 0), (0, INVALID - 4)))
+_WINDOW = np.ones(2 * NEAR + 1)
 
 
-class Layout(NamedTuple):
-    """The stretch of a gene that is searched, from 5' to 3'.
+class Reading(NamedTuple):
+    """A gene's stretch with its (T,) codes, and its (T,) scores, which are -inf at unknown bases."""
 
-    Attributes:
-        start, stop: Its place on the record.
-        lengths: (I, T) for each distinct isoform, l_i(t) as an index into DISTANCES.
-        introns: (I, T) whether t lies in one of its introns.
-        ends: (T,) t - e likewise, or None if the annotation shows no 3' UTR.
-    """
+    layout: Layout
+    codes: np.ndarray
+    scores: np.ndarray
 
-    start: int
-    stop: int
-    lengths: np.ndarray
-    introns: np.ndarray
-    ends: np.ndarray | None
+    def evidence(self) -> np.ndarray:
+        """(EVIDENCE, T): the score, or 0; then for each band, the strength of the rival sites and the composition.
+
+        A site loses reads to its rivals, whose strength is log(1 + the sum of their odds to RIVAL_POWER). The
+        composition is the summed excess of A, of C and of T, which tells a UTR from what lies before and after it.
+        """
+        count, before = len(self.scores), 1 - EDGES[0]
+        totals = np.zeros((4, before + count + EDGES[-1]))
+        totals[0, before : before + count] = np.exp(RIVAL_POWER * self.scores, dtype=float)
+        totals[1:, before : before + count] = _EXCESS.take(self.codes, 1)
+        totals = totals.cumsum(1)
+        rows = np.empty((EVIDENCE, count))
+        rows[0] = np.where(self.scores > -np.inf, self.scores, 0)
+        for i, (a, b) in enumerate(itertools.pairwise(edge - EDGES[0] for edge in EDGES)):
+            np.subtract(totals[:, b : b + count], totals[:, a : a + count], rows[1 + 4 * i : 5 + 4 * i])
+        rows[1::4] = np.log(1 + rows[1::4])
+        return rows
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -51,32 +63,29 @@ class Prior:
     trust: np.ndarray
     intron: float
     length: np.ndarray
-    end: np.ndarray
+    ends: tuple[np.ndarray, ...]
 
     @functools.cached_property
     def _tables(self) -> list[np.ndarray]:
-        return [np.interp(DISTANCES, *table) for table in (self.length, self.end)]
+        return [np.interp(DISTANCES, *table) for table in (self.length, *self.ends)]
 
-    def sharpened(self, power: float) -> "Prior":
-        """The prior with every term multiplied by `power`."""
-        values = np.array([[1], [power]])
-        return Prior(power * self.trust, power * self.intron, values * self.length, values * self.end)
-
-    def probabilities(self, layout: Layout, scores: np.ndarray) -> np.ndarray:
-        """(T,) P(t), from (T,) scores that are -inf where there can be no site."""
-        length, end = self._tables
-        logs = self.trust @ evidence(scores) + (0 if layout.ends is None else end.take(layout.ends, mode="clip"))
-        logs = logs[None] + length.take(layout.lengths, mode="clip") + self.intron * layout.introns
+    def probabilities(self, reading: Reading) -> np.ndarray:
+        """(T,) P(t)."""
+        (length, *ends), layout = self._tables, reading.layout
+        logs = np.where(reading.scores > -np.inf, self.trust @ reading.evidence(), -np.inf)
+        for table, indices in zip(ends, layout.ends + FARTHEST, strict=False):
+            logs += table.take(indices, mode="clip")
+        logs = logs[None] + length.take(layout.lengths + FARTHEST, mode="clip") + self.intron * layout.introns
         top = max(logs.max(), 0)
-        weights = np.exp(logs - top).sum(0) / len(logs)
-        return weights / (np.exp(-top) + weights.sum())
+        weights = np.exp(logs - top).sum(0)
+        return weights / (len(logs) * np.exp(-top) + weights.sum())
 
 
 class UTR(NamedTuple):
     """Where genes end.
 
     Attributes:
-        reach: How far past the last stop codon a site is sought, at least.
+        reach: How far past a stop codon a site is sought, at least.
         annotated: For a gene with an annotated 3' UTR.
         bare: For one without, or whose annotated end is not to be used.
     """
@@ -85,78 +94,15 @@ class UTR(NamedTuple):
     annotated: Prior
     bare: Prior
 
-    def probabilities(self, layout: Layout, scores: np.ndarray) -> np.ndarray:
-        return (self.bare if layout.ends is None else self.annotated).probabilities(layout, scores)
-
-
-def evidence(scores: np.ndarray) -> np.ndarray:
-    """(1 + len(RIVALS), T): the (T,) scores, and for each band log(1 + the summed odds in it)."""
-    count, before, after = len(scores), -RIVALS[0][0], RIVALS[-1][1]
-    totals = np.zeros(1 + before + count + after)
-    np.exp(RIVAL_POWER * scores, totals[1 + before : -after], dtype=float)
-    totals = totals.cumsum()
-    rows = np.empty((1 + len(RIVALS), count))
-    for row, (first, last) in zip(rows[1:], RIVALS, strict=True):
-        np.subtract(totals[before + last + 1 :][:count], totals[before + first :][:count], row)
-    rows[0], rows[1:] = scores, np.log(1 + rows[1:])
-    return rows
+    def probabilities(self, reading: Reading) -> np.ndarray:
+        return (self.annotated if len(reading.layout.ends) else self.bare).probabilities(reading)
 
 
 def best_windows(probabilities: np.ndarray, least: float) -> list[tuple[int, float]]:
     """The middles and probabilities of windows of 2 NEAR + 1 bases, each the best that overlaps no earlier one."""
-    near = np.convolve(probabilities, np.ones(2 * NEAR + 1))[NEAR:-NEAR] * (probabilities > 0)
+    near = np.convolve(probabilities, _WINDOW)[NEAR:-NEAR] * (probabilities > 0)
     found: list[tuple[int, float]] = []
     while (best := float(near[at := int(near.argmax())])) > 0 and (best >= least or not found):
         found.append((at, min(best, 1.0)))
         near[max(at - 2 * NEAR, 0) : at + 2 * NEAR + 1] = 0
     return found
-
-
-def along(strand: str, span: Span) -> Span:
-    """A span in coordinates that grow from 5' to 3': base p of the minus strand is -1 - p. It is its own inverse."""
-    return span if strand == "+" else (-span[1], -span[0])
-
-
-def isoforms(gene: Gene) -> list[tuple[int, list[Span]]]:
-    """For each coding transcript, the base after its stop codon and its exons, `along` its strand."""
-    strand = gene.strand
-    return [
-        (along(strand, coding)[1], exons if strand == "+" else [(-stop, -start) for start, stop in reversed(exons)])
-        for _, exons, coding in gene.transcripts
-        if coding
-    ]
-
-
-def lay_out(gene: Gene, reach: int, use_ends: bool) -> Layout:
-    """A gene's stretch, which may overhang its record."""
-    found = isoforms(gene)
-    ends = sorted({exons[-1][1] - 1 for stop, exons in found if use_ends and exons[-1][1] > stop + CODON})
-    first = max(min(stop for stop, _ in found) - MARGIN, min(exons[0][0] for _, exons in found))
-    # Past the last splice junction, so that an intron does not use up the reach.
-    last = max(max(stop, exons[-1][0]) for stop, exons in found) + reach
-    last = max(last, ends[-1] + MARGIN) if ends else last
-    distinct = {(stop, tuple(_introns(exons, first))) for stop, exons in found}
-
-    places = np.arange(first + FARTHEST, last + FARTHEST)
-    lengths, introns = np.empty((len(distinct), len(places)), int), np.zeros((len(distinct), len(places)), bool)
-    for i, (stop, gaps) in enumerate(sorted(distinct)):
-        np.subtract(places, stop, lengths[i])
-        for a, b in gaps:
-            introns[i, max(a - first, 0) : b - first] = True
-            if a >= stop:
-                lengths[i, b - first :] -= b - a
-            else:
-                lengths[i, : max(a - first, 0)] += b - a
-    offsets = _from_nearest(places, ends, first) if ends else None
-    return Layout(*along(gene.strand, (first, last)), lengths, introns, offsets)
-
-
-def _introns(exons: list[Span], first: int) -> list[Span]:
-    return [(a[1], b[0]) for a, b in itertools.pairwise(exons) if b[0] > first]
-
-
-def _from_nearest(places: np.ndarray, ends: list[int], first: int) -> np.ndarray:
-    offsets = places - ends[0]
-    for before, end in itertools.pairwise(ends):
-        offsets[(before + end) // 2 + 1 - first :] -= end - before
-    return offsets

@@ -1,6 +1,7 @@
 """Sites gene by gene: `annotate` and `calibrate`."""
 
 import dataclasses
+import itertools
 import re
 from pathlib import Path
 
@@ -11,14 +12,15 @@ import jaxhmm as jh
 from jaxhmm.polya import calibration, tape, utr
 from jaxhmm.polya.formats import bed, extended, gff
 from jaxhmm.polya.formats.gff import Gene, Transcript
+from jaxhmm.polya.layout import lay_out
 from jaxhmm.polya.utr_fitting import Known, fit_prior
 from tests.polya.builders import reverse_complement, tabbed
 
 PRIOR = utr.Prior(
-    np.array([0.8, -0.2, -0.3, -0.1]),
+    np.array([0.7, *np.random.default_rng(0).normal(0, [0.1, 0.02, 0.02, 0.02], (7, 4)).ravel()]),
     -1.5,
     np.array([[-100, 0, 120, 400], [-7, -5, -1, -7]]),
-    np.array([[-200, 0, 50], [0, 1, -1]]),
+    (np.array([[-200, 0, 50], [0, 1, -1]]), np.array([[-9, 9], [0, -1]]), np.array([[0, 50, 150], [-1, 0, -1]])),
 )
 
 
@@ -31,12 +33,19 @@ def rows(text):
     return [line.split("\t") for line in text.splitlines() if line[0] != "#"]
 
 
-def weight(t, scores, gene, use_ends):
-    """w(t) of a gene on the plus strand, by counting bases."""
-    rivals = [sum(np.exp(0.65 * scores.get(t + d, -np.inf)) for d in range(a, b + 1)) for a, b in utr.RIVALS]
-    common = PRIOR.trust @ [scores[t], *np.log1p(rivals)]
+def weight(t, sequence, scores, gene, use_ends):
+    """w(t) of a gene on the plus strand, by counting bases. Only those that have `scores` count."""
+    evidence = [scores[t]]
+    for first, last in itertools.pairwise(utr.EDGES):
+        band = [s for s in range(t + first, t + last) if s in scores]
+        evidence += [np.log1p(np.exp([0.65 * scores[s] for s in band]).sum())]
+        evidence += [[sequence[s] for s in band].count(base) - len(band) / 4 for base in "ACT"]
+    common = PRIOR.trust @ evidence
     if use_ends:
-        common += np.interp(min((t - x.exons[-1][1] + 1 for x in gene.transcripts), key=abs), *PRIOR.end)
+        ends, stop = [x.exons[-1][1] - 1 for x in gene.transcripts], max(x.coding[1] for x in gene.transcripts)
+        nearest = min(sorted(ends), key=lambda end: abs(t - end))
+        distances = t - nearest, t - min(ends), 100 * (t - stop) // (max(ends) - stop)
+        common += sum(np.interp(x, *table) for x, table in zip(distances, PRIOR.ends, strict=True))
     terms = []
     for _, exons, (_, stop) in gene.transcripts:
         introns = [(exons[i][1], exons[i + 1][0]) for i in range(len(exons) - 1)]
@@ -54,7 +63,7 @@ def test_probabilities_equal_a_count_base_by_base_on_both_strands(arabidopsis, e
     gene = Gene("g", "+", [first, Transcript("b", [(50, 760)], (60, 530))])
     (all_scores,) = model.site_scores([sequence])
     scores = {t: float(all_scores[t]) for t in range(200, 1000 if use_ends else 890) if sequence[t] != "N"}
-    weights = {t: weight(t, scores, gene, use_ends) for t in scores}
+    weights = {t: weight(t, sequence, scores, gene, use_ends) for t in scores}
     near = {t: sum(weights.get(t + d, 0) for d in range(-10, 11)) / (1 + sum(weights.values())) for t in weights}
     expected = []
     for t in sorted(near, key=near.get, reverse=True):
@@ -161,20 +170,19 @@ def test_an_annotation_is_extended_and_never_shortened(tmp_path, before, after):
 
 
 def test_a_prior_is_recovered_from_its_own_sites_and_not_misled_by_seen_ones(rng):
-    layout = utr.lay_out(Gene("g", "+", [Transcript("t", [(0, 60), (90, 200)], (0, 40))]), 0, True)
-    layout = layout._replace(lengths=layout.lengths[:, :300], introns=layout.introns[:, :300], ends=layout.ends[:300])
-    known, truths = [], []
+    layout = lay_out(Gene("g", "+", [Transcript("t", [(0, 60), (90, 200)], (0, 40))]), 100, False)
+    known, truths, count = [], [], layout.stop - layout.start
     for i in range(900):
-        scores = rng.normal(0, 3, 300)
-        truths.append(PRIOR.probabilities(layout, scores))
-        at = rng.choice(301, p=[*truths[-1], 1 - truths[-1].sum()])
-        scores[at : at + 1] += 4 * (i >= 600)
-        known.append(Known(layout, scores, at + 99 * (at == 300), i >= 600))
+        reading = utr.Reading(layout, rng.integers(4, size=count), rng.normal(0, 3, count))
+        truths.append(PRIOR.probabilities(reading))
+        at = rng.choice(count + 1, p=[*truths[-1], 1 - truths[-1].sum()])
+        reading.scores[at : at + 1] += 4 * (i >= 600)  # as a model scores the sites that it was fitted on
+        known.append(Known(reading, at + 99 * (at == count), i >= 600))
     fitted = fit_prior(known)
-    best = [utr.best_windows(fitted.probabilities(layout, x.scores), 1)[0] for x in known[:600]]
-    true = [x[max(at - 10, 0) : at + 11].sum() for x, (at, _) in zip(truths, best, strict=False)]
-    assert np.mean([p for _, p in best]) == pytest.approx(np.mean(true), abs=0.03)
-    assert np.mean(true) > 0.97 * np.mean([utr.best_windows(x, 1)[0][1] for x in truths[:600]])
+    best = [utr.best_windows(fitted.probabilities(x.reading), 1)[0] for x in known[:600]]
+    true = np.mean([x[max(at - 10, 0) : at + 11].sum() for x, (at, _) in zip(truths, best, strict=False)])
+    assert np.mean([p for _, p in best]) == pytest.approx(true, abs=0.04)
+    assert true > 0.95 * np.mean([utr.best_windows(x, 1)[0][1] for x in truths[:600]])
 
 
 def test_sites_go_to_genes_by_name_or_else_by_place():

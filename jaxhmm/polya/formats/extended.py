@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from jaxhmm.polya.annotation import GeneSite
 from jaxhmm.polya.formats.gff import CODING, EXONIC, THREE_PRIME, Feature, Gene, Span, Transcript
 from jaxhmm.polya.formats.names import plain_name
-from jaxhmm.polya.utr import along
+from jaxhmm.polya.layout import along
 
 Line = list[str]  # nine columns
 Key = tuple[str, str]  # a record, and an ID on it

@@ -66,24 +66,21 @@ def read_features(path: PathLike, comments: list[str] | None = None) -> Iterator
     """The features of a file, up to any sequences at its end. Its comments are added to `comments`."""
     with reading(path) as file:
         for number, line in enumerate(file, 1):
-            if not (line := line.strip()) or line.startswith(("track ", "browser ")):
-                continue
-            if line.startswith(("##FASTA", ">")):
+            columns = line.strip().split("\t", 8)
+            if len(columns) > 7 and line[0] != "#" and columns[3].isdecimal() and columns[4].isdecimal():
+                kind, start, stop = columns[2].lower(), int(columns[3]) - 1, int(columns[4])
+                name, parents, gene = _links(kind, columns[-1])
+                if not 0 <= start < stop and kind in EXONIC:
+                    raise ValueError(f"line {number} needs 1 <= start <= end: {line.strip()[:60]!r}")
+                if not parents and kind == "cds":
+                    raise ValueError(f"line {number} is a CDS with no Parent or transcript_id: {line.strip()[:60]!r}")
+                yield Feature._make((columns, kind, start, stop, name, parents, gene))
+            elif (line := line.strip()).startswith(("##FASTA", ">")):
                 return
-            if line[0] == "#":
-                if comments is not None:
-                    comments.append(line)
-                continue
-            columns = line.split("\t", 8)
-            if len(columns) < 8 or not (columns[3].isdecimal() and columns[4].isdecimal()):
+            elif line.startswith("#") and comments is not None:
+                comments.append(line)
+            elif line and not line.startswith(("#", "track ", "browser ")):
                 raise ValueError(f"line {number} is not GFF3 or GTF, which have nine columns with tabs: {line[:60]!r}")
-            kind, start, stop = columns[2].lower(), int(columns[3]) - 1, int(columns[4])
-            name, parents, gene = _links(kind, columns[8]) if len(columns) > 8 else ("", [], "")
-            if kind in EXONIC and not 0 <= start < stop:
-                raise ValueError(f"line {number} needs 1 <= start <= end: {line[:60]!r}")
-            if kind == "cds" and not parents:
-                raise ValueError(f"line {number} is a CDS with no Parent, ID or transcript_id: {line[:60]!r}")
-            yield Feature(columns, kind, start, stop, name, parents, gene)
 
 
 def genes_of(features: Iterable[Feature], path: PathLike) -> dict[str, list[Gene]]:
@@ -124,10 +121,12 @@ def genes_of(features: Iterable[Feature], path: PathLike) -> dict[str, list[Gene
 def _links(kind: str, attributes: str) -> tuple[str, list[str], str]:
     """A feature's name, parents and GTF gene. Only these are parsed, since whole attributes take ten times as long."""
     parent = _PARENT.search(attributes)
-    own = None if parent and kind in EXONIC else _ID.search(attributes)
-    if parent or own:
-        name, parents = own[1].strip() if own else "", parent[1].strip().split(",") if parent else []
-        return ("", parents or [name], "") if kind in EXONIC else (name, parents, "")
+    parents = parent[1].strip().split(",") if parent else []
+    if parents and kind in EXONIC:
+        return "", parents, ""
+    name = own[1].strip() if (own := _ID.search(attributes)) else ""
+    if name or parents:
+        return ("", [name], "") if kind in EXONIC else (name, parents, "")
     gene, transcript = (found[1] if (found := key.search(attributes)) else "" for key in (_GENE_ID, _TRANSCRIPT_ID))
     if not gene and not transcript:
         return "", [], ""
