@@ -16,6 +16,7 @@ from benchmarks.timing import measure
 
 TEXTBOOK = 64, 2000, 11, 101  # B, T, K, D
 RECORDS, RECORD_LENGTH = 1_000_000, 200
+LONG = 540_000_000  # bases, as in a chromosome of wheat or barley
 
 # A child's peak memory starts from its parent's, so a small process stands between.
 LAUNCHER = """
@@ -70,6 +71,17 @@ def main() -> None:
             path.unlink()
         row("with `--model arabidopsis-neural`", [*scan, "--model", "arabidopsis-neural"], bases)
 
+        annotate = ["annotate", genome, data / "arabidopsis_chr1.gff3.gz", "-o", folder / "ends.bed"]
+        row("`annotate` of chromosome 1", annotate, None, repeats=3)
+        row("with `--model arabidopsis-neural`", [*annotate, "--model", "arabidopsis-neural"], None)
+
+        with open(folder / "long.fa", "w") as file:
+            file.writelines([">long\n", *[f"{chromosome[: LONG // 18]}\n"] * 18])
+        (folder / "region.bed").write_text(f"long\t{LONG // 2}\t{LONG // 2 + 3000}\n")
+        region = ["scan", folder / "long.fa", "--regions", folder / "region.bed"]
+        row(f"`scan` of 3 kb of a {LONG // 10**6} Mb record with no index", region, None)
+        (folder / "long.fa").unlink()
+
         with open(folder / "short.fa", "w") as file:
             step = (len(chromosome) - RECORD_LENGTH) // RECORDS
             file.writelines(f">r{i}\n{chromosome[i * step : i * step + RECORD_LENGTH]}\n" for i in range(RECORDS))
@@ -79,6 +91,8 @@ def main() -> None:
         windows = data / "arabidopsis_train_600nt.fa.gz", data / "arabidopsis_chr2to5_170nt.fa.gz"
         labels = "--at", 150, "--controls", "cds|intron|utr5"
         row("`fit` of `arabidopsis`", ["fit", *windows, *labels, "-o", folder / "model"], None)
+        known = data / "arabidopsis_chr1.gff3.gz", data / "arabidopsis_train_sites.bed"
+        row("`calibrate` of `arabidopsis`", ["calibrate", genome, *known, "-o", folder / "model"], None)
 
 
 if __name__ == "__main__":

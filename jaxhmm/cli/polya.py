@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import sys
 import warnings
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
@@ -153,7 +152,7 @@ def scan(
         outputs += [stack.enter_context(write(path, strand)) for write, path, strand in per_base]
         records = stack.enter_context(contextlib.closing(polya.read_genome(sequences)))
         blocks = polya.scan(site_model, records, regions=intervals, elements=bool(elements), **settings)
-        for block in track(blocks, None, "blocks of 0.5 Mb", progress if sys.stderr else False):
+        for block in track(blocks, None, "blocks of 0.5 Mb", progress):
             for output_block in outputs:
                 output_block(block)
 
@@ -193,6 +192,7 @@ def fit(
     with files.atomic(output) as draft:
         draft.touch()  # so that a place that cannot be written is refused before the work
         settings["related"] = _examples(settings["related"], None, at, controls)
+        at = None if sites and settings["related"] else at  # it then speaks of the related records alone
         model = polya.fit(_examples(fasta, sites, at, controls), topology, **settings)
         polya.save(model, draft)
     click.echo(f"Held out, at a threshold of {model.threshold:g}:\n{polya.as_table(model.provenance['held_out'])}")

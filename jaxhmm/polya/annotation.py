@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxhmm import progress
 from jaxhmm.polya import bases, store, tails, tape
 from jaxhmm.polya.formats.gff import Gene
 from jaxhmm.polya.formats.names import Records, check_within, listed, matched
@@ -109,7 +110,8 @@ def read_ends(
         return [(place, Reading(place.layout, *pair)) for place, pair in zip(run, found, strict=True)]
 
     room = sum(model.scorer.context)
-    for results in in_threads(work, tape.pack(places(), lambda x: x.layout.stop - x.layout.start + room)):
+    runs = tape.pack(places(), lambda x: x.layout.stop - x.layout.start + room)
+    for results in progress.track(in_threads(work, runs), None, "blocks of genes"):
         yield from results
 
 

@@ -41,15 +41,8 @@ def calibrate(model: SiteModel, genome: PathLike, genes: PathLike, sites: PathLi
     Returns:
         A model whose `provenance["genes"]` holds its accuracy on those genes.
     """
-    annotation, measured = read_genes(genes), read_sites(sites)
     contigs = list(read_genome(genome))
-    own = {contig.name: found for contig, found in matched(contigs, annotation, "genes")}
-    mains: dict[tuple[str, str], int] = {}
-    for contig, rows in matched(contigs, measured, "sites"):
-        check_within(contig, (row.interval.start for row in rows), "sites")
-        mains |= {(contig.name, name): at for name, at in main_sites(own.get(contig.name, []), rows).items()}
-    own = {record: [gene for gene in found if (record, gene.name) in mains] for record, found in own.items()}
-    own = {record: found for record, found in own.items() if found}
+    own, mains = _measured(contigs, read_genes(genes), read_sites(sites))
     if len(mains) < FEWEST_GENES:
         raise ValueError(f"calibration needs at least {FEWEST_GENES} genes with a site, got {len(mains)}")
 
@@ -79,6 +72,20 @@ def main_sites(genes: Sequence[Gene], rows: Sequence[Row]) -> dict[str, int]:
         if owner and (owner not in strongest or _strength(row) > _strength(strongest[owner])):
             strongest[owner] = row
     return {name: row.interval.start for name, row in strongest.items()}
+
+
+def _measured(
+    contigs: list[Contig], genes: Mapping[str, list[Gene]], sites: Mapping[str, list[Row]]
+) -> tuple[dict[str, list[Gene]], dict[tuple[str, str], int]]:
+    """The genes that have a site, under the genome's names for their records; and each (record, gene)'s main site."""
+    annotated = {contig.name: found for contig, found in matched(contigs, genes, "genes")}
+    own, mains = dict[str, list[Gene]](), dict[tuple[str, str], int]()
+    for contig, rows in matched(contigs, sites, "sites"):
+        check_within(contig, (row.interval.start for row in rows), "sites")
+        if found := main_sites(annotated.get(contig.name, []), rows):
+            own[contig.name] = [gene for gene in annotated[contig.name] if gene.name in found]
+            mains |= {(contig.name, name): at for name, at in found.items()}
+    return own, mains
 
 
 def _known(

@@ -1,10 +1,18 @@
 from pathlib import Path
 
+import jax
 import pytest
 from click.testing import CliRunner
 
 import jaxhmm as jh
 from jaxhmm.cli import main
+
+
+@pytest.fixture(autouse=True, scope="package")
+def _release_programs():
+    """These modules share their few programs, so the programs are kept until the last has run."""
+    yield
+    jax.clear_caches()
 
 
 @pytest.fixture(scope="session")

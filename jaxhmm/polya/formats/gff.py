@@ -15,8 +15,8 @@ Span = tuple[int, int]  # 0-based, with the stop excluded
 CODING = {"cds", "stop_codon"}  # GTF leaves the stop codon out of the CDS
 THREE_PRIME = {"three_prime_utr", "3utr", "3'utr", "3'-utr"}
 EXONIC = {"exon", "utr", "five_prime_utr", "5utr", *THREE_PRIME, *CODING}
-_ID, _PARENT = (re.compile(rf"{key}=(?<![^;\s]{key}=)([^;]+)") for key in ("ID", "Parent"))
-_GENE_ID, _TRANSCRIPT_ID = (re.compile(rf'\b{key} +"?([^";]+)') for key in ("gene_id", "transcript_id"))
+_ID, _PARENT = (re.compile(rf"{key}=(?<![^;\s]{key}=)([^;\t]+)") for key in ("ID", "Parent"))
+_GENE_ID, _TRANSCRIPT_ID = (re.compile(rf'\b{key} +"?([^";\t]+)') for key in ("gene_id", "transcript_id"))
 _PSEUDO = re.compile(r'gene_(bio)?type[= ]"?\w*pseudogene|\bpseudo[= ]"?true')
 
 
@@ -130,6 +130,8 @@ def _links(kind: str, attributes: str) -> tuple[str, list[str], str]:
     gene, transcript = (found[1] if (found := key.search(attributes)) else "" for key in (_GENE_ID, _TRANSCRIPT_ID))
     if not gene and not transcript:
         return "", [], ""
+    if transcript == gene:  # as UCSC writes it; GFF3 cannot give the two one ID
+        transcript += ".transcript"
     if kind == "gene":
         return gene, [], gene
     if kind in ("transcript", "mrna") or kind.endswith("rna"):
