@@ -168,7 +168,6 @@ def scan(
 @click.option("--iterations", default=5, show_default=True, help="Of EM.")
 @click.option("--epochs", type=float, help="Of gradient training.  [default: 4, or 20 with --neural]")
 @click.option("--stress", metavar="KIND", help="A kind of control that counts three times as much as each other.")
-@click.option("--related", type=INPUT, multiple=True, metavar="FASTA", help="Records of sites of a related species.")
 @click.option("--holdout", default=0.1, show_default=True, help="The share of genes and regions kept for grading.")
 @click.option("--seed", default=0, type=click.IntRange(0), show_default=True)
 @click.option("--credit", default="", help="Whose data these are; kept in the model.")
@@ -186,13 +185,11 @@ def fit(
     """
     from jaxhmm import files, polya
 
-    _keep_apart([*fasta, *settings["related"], sites], [output])
+    _keep_apart([*fasta, sites], [output])
     shape = {name: settings.pop(name) for name in ("signals", "gaps", "anchor", "order")}
     topology = polya.Topology(**{name: value for name, value in shape.items() if value is not None})
     with files.atomic(output) as draft:
         draft.touch()  # so that a place that cannot be written is refused before the work
-        settings["related"] = _examples(settings["related"], None, at, controls)
-        at = None if sites and settings["related"] else at  # it then speaks of the related records alone
         model = polya.fit(_examples(fasta, sites, at, controls), topology, **settings)
         polya.save(model, draft)
     click.echo(f"Held out, at a threshold of {model.threshold:g}:\n{polya.as_table(model.provenance['held_out'])}")

@@ -11,7 +11,7 @@ from jax import Array
 from jaxhmm import progress
 from jaxhmm.polya.bases import OUTSIDE
 from jaxhmm.polya.batches import CANDIDATES, CONTROLS, SITES, Batch, Sampler
-from jaxhmm.polya.examples import SITE, Examples
+from jaxhmm.polya.examples import Examples
 from jaxhmm.polya.network import Network
 from jaxhmm.polya.offsets import Offsets
 from jaxhmm.polya.peaks import NEAR
@@ -28,7 +28,6 @@ BLOCK, BLOCKS = 11, 9  # a site is one block of positions, and a control is seve
 
 TABLE_RATE, NETWORK_RATE, CALIBRATION_RATE = 0.013, 0.004, 0.03
 WEIGHT_DECAY, NETWORK_WEIGHT_DECAY = 0.5, 0.3
-RELATED, RELATED_UNTIL = 0.7, 0.92  # the share of batches from a related species at first, and when that reaches 0
 GROUP, NETWORK_GROUP = 16, 8  # windows differentiated at once, so that their arrays stay near the cache
 
 
@@ -41,28 +40,18 @@ class Point(NamedTuple):
 
 
 def fit_discriminative(
-    start: Weights,
-    anchor: int,
-    sets: Sequence[Examples],
-    related: Sequence[Examples],
-    steps: int,
-    stress: str | None,
-    rng: np.random.Generator,
+    start: Weights, anchor: int, sets: Sequence[Examples], steps: int, stress: str | None, rng: np.random.Generator
 ) -> Weights:
-    """`start` after `steps` batches of AdamW on its tables, and on its network if it has one.
-
-    Some batches take their sites from `related`: many at first, and none at the end.
-    """
-    settings = Scorer.build(start, anchor).context, start.network is not None, stress, rng
-    sampler = Sampler(sets, *settings)
-    other = Sampler([*related, *(x for x in sets if x.kind != SITE)], *settings) if related else None
+    """`start` after `steps` batches of AdamW on its tables, and on its network if it has one."""
+    sampler = Sampler(sets, Scorer.build(start, anchor).context, start.network is not None, stress, rng)
     point = Point(Offsets.zeros(start), start.network, np.zeros((2, len(sampler.windows) - 1), np.float32))
     state, shares = _optimiser(point).init(point), sampler.shares.astype(np.float32)
     for step in progress.track(range(steps), steps, "gradient"):
         done = (step + 1) / (steps + 1)
         pace = min(20 * done, (1 + np.cos(np.pi * done)) / 2)
-        batch = (other if other and rng.random() < RELATED * (1 - done / RELATED_UNTIL) else sampler).draw()
-        point, state = jax.block_until_ready(_step(anchor, start, point, state, batch, shares, np.float32(pace)))
+        point, state = jax.block_until_ready(
+            _step(anchor, start, point, state, sampler.draw(), shares, np.float32(pace))
+        )
     return jax.device_get(jax.jit(_weights)(start, point))
 
 

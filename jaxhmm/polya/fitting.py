@@ -30,7 +30,6 @@ def fit(
     iterations: int = 5,
     epochs: float | None = None,
     stress: str | None = None,
-    related: Sequence[Examples] = (),
     holdout: float = 0.1,
     seed: int = 0,
     credit: str = "",
@@ -44,7 +43,6 @@ def fit(
         iterations: Of EM.
         epochs: Passes of gradient training over the sites; 4 by default, or 20 if `neural`. 0 keeps EM's model.
         stress: A kind of control that counts three times as much as each other kind in gradient training.
-        related: Sites of a related species, which help early in gradient training. Its controls are not used.
         holdout: The share of genes and regions kept out of fitting.
         seed: Of the batches and of the network's start. The held-out windows do not depend on it.
         credit: Whose data these are, to be kept with the model.
@@ -69,7 +67,6 @@ def fit(
             f"{_count(held)} to grade; sites that share a name or lie within 1 kb stay together"
         )
 
-    related = [x for x in related if x.kind == SITE]
     rng, anchor = np.random.default_rng(seed), topology.anchor_index
     sites = np.concatenate([x.codes for x in training if x.kind == SITE])
     controls = [x.codes for x in training if x.kind != SITE]
@@ -81,7 +78,7 @@ def fit(
             weights = weights._replace(network=Network.initial(rng, len(weights.signals), CHANNELS, DILATIONS))
         if epochs:
             steps = math.ceil(epochs * len(sites) / SITES)
-            weights = fit_discriminative(weights, anchor, training, related, steps, stress, rng)
+            weights = fit_discriminative(weights, anchor, training, steps, stress, rng)
     seen = np.unique(np.array([fingerprint(codes) for codes in sites], np.uint32))
     model = SiteModel(jax.device_get(weights), tuple(topology.motifs), anchor, seen=seen)
     model = dataclasses.replace(model, threshold=find_threshold(model, held))
@@ -99,7 +96,6 @@ def fit(
         "jaxhmm": jaxhmm.__version__,
         "settings": dataclasses.asdict(topology) | settings,
         "fitted_on": [{"source": x.source, "kind": x.kind, "windows": len(x.codes)} for x in training],
-        "related": [{"source": x.source, "windows": len(x.codes)} for x in related],
         "held_out": evaluate(model, held),
     }
     return dataclasses.replace(model, provenance=provenance)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxhmm as jh
-from jaxhmm.polya import bases, discriminative, fitting
+from jaxhmm.polya import bases, fitting
 from jaxhmm.polya.batches import Sampler
 from jaxhmm.polya.examples import HALF, split
 from jaxhmm.polya.generative import fit_generative
@@ -90,24 +90,6 @@ def test_a_tail_is_no_part_of_a_training_record(rng, tmp_path):
     sequence = planted(rng, 40, 0)
     (tmp_path / "in.fa").write_text(f">a\n{sequence}\n>b\n{sequence}{'A' * 25}\n")
     np.testing.assert_array_equal(*jh.polya.from_fasta(tmp_path / "in.fa", at=40)[0].codes)
-
-
-def test_related_sites_fade_out_of_training(rng, tmp_path, monkeypatch, float32):
-    """The related species is all G and C, and the other all A and T."""
-    for name, probs in (("own", (0.5, 0, 0, 0.5)), ("related", (0, 0.5, 0.5, 0))):
-        (tmp_path / name).write_text("".join(f">r{i}\n{dna(rng, 60, probs)}\n" for i in range(60)))
-    own, related = (jh.polya.from_fasta(tmp_path / name, 40) for name in ("own", "related"))
-    foreign = []
-
-    def step(anchor, start, point, state, batch, *_):
-        foreign.append(np.isin(batch.codes, [1, 2]).mean())
-        return point, state
-
-    monkeypatch.setattr(discriminative, "_step", step)
-    start = fit_generative(TOPOLOGY, own[0].codes, [own[0].codes], 0)
-    discriminative.fit_discriminative(start, 1, own, related, 300, None, rng)
-    assert set(foreign) == {0, 1}
-    assert [np.mean(x) for x in (foreign[:100], foreign[-20:])] == [pytest.approx(0.57, abs=0.12), 0]
 
 
 def test_genes_and_neighbours_are_held_out_together(genome):
