@@ -81,7 +81,8 @@ def _step(
 
     groups = jax.tree.map(lambda x: x.reshape(-1, NETWORK_GROUP if point.network else GROUP, *x.shape[1:]), batch)
     gradient, _ = jax.lax.scan(accumulate, jax.tree.map(jnp.zeros_like, built), groups)
-    updates, state = _optimiser(point, pace).update(pull_back(gradient)[0], state, point)
+    with jax.numpy_dtype_promotion("standard"):  # Adam raises a float to the power of an integer count
+        updates, state = _optimiser(point, pace).update(pull_back(gradient)[0], state, point)
     return jax.tree.map(jnp.add, point, updates), state
 
 

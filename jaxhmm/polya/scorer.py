@@ -115,7 +115,7 @@ class Scorer(eqx.Module):
 
 def _words(codes: Array) -> Array:
     """Every WORD bases as a number. The loop keeps XLA from computing them again inside each look-up."""
-    letters, count = jnp.minimum(codes, UNKNOWN), codes.shape[-1] - WORD + 1
+    letters, count = jnp.minimum(codes, UNKNOWN).astype(jnp.int32), codes.shape[-1] - WORD + 1
     empty = jnp.zeros((*codes.shape[:-1], count), jnp.int32)
     return lax.fori_loop(0, WORD, lambda i, word: 5 * word + lax.dynamic_slice_in_dim(letters, i, count, -1), empty)
 

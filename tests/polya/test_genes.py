@@ -170,7 +170,7 @@ def test_an_annotation_is_extended_and_never_shortened(tmp_path, before, after):
 
 
 def test_a_prior_is_recovered_from_its_own_sites_and_not_misled_by_seen_ones(rng):
-    layout = lay_out(Gene("g", "+", [Transcript("t", [(0, 60), (90, 200)], (0, 40))]), 100, False)
+    layout = lay_out(Gene("g", "+", [Transcript("t", [(0, 60), (90, 200)], (0, 40))]), 80, False)
     known, truths, count = [], [], layout.stop - layout.start
     for i in range(900):
         reading = utr.Reading(layout, rng.integers(4, size=count), rng.normal(0, 3, count))
