@@ -45,8 +45,8 @@ def add_ending(scores: np.ndarray, codes: np.ndarray, ending: np.ndarray, after:
     unknown = np.concatenate([[False], codes >= bases.UNKNOWN, np.ones(after, bool), [False]])
     starts, stops = np.flatnonzero(unknown[1:] != unknown[:-1]).reshape(-1, 2, 1).swapaxes(0, 1)
     places = starts - 1 - np.arange(len(ending))[None]
-    rows, distances = np.nonzero((places + after < stops) & (places >= 0))
-    scores[places[rows, distances]] += ending[distances]
+    reached = (places < stops - after) & (places >= 0)
+    scores[places[reached]] += np.broadcast_to(ending, places.shape)[reached]
 
 
 def pack(items: Iterable[Item], size: Callable[[Item], int]) -> Iterator[list[Item]]:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import operator
 import os
 import tempfile
 import threading
@@ -40,7 +41,7 @@ def read_genome(path: PathLike) -> Generator[Contig]:
         return
     spool: _Spool | None = None
     with contextlib.closing(read_pieces(path)) as pieces:
-        for name, own in itertools.groupby(pieces, lambda piece: piece.name):
+        for name, own in itertools.groupby(pieces, operator.itemgetter(0)):
             head = ""
             for piece in own:
                 head += piece.text
