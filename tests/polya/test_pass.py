@@ -24,11 +24,11 @@ def published(model, sequence):
         return background + [log_odds(weights, table, sequence, t) for t in range(length)]
 
     # The library keeps each length's weight relative to the background's STAY^d.
-    laws = {j: np.append(0, np.ones(length)) for j in (1, 11)}
-    laws |= {2 * m + 2: np.eye(len(signal) + 1)[-1] for m, signal in enumerate(weights.signals)}
-    laws |= {2 * m + 3: np.exp(gap.astype(float)) for m, gap in enumerate(weights.gaps)}
-    laws = {j: law * STAY ** np.arange(len(law)) for j, law in laws.items()}
-    totals = np.array([STAY / (1 - STAY) if j in (1, 11) else laws[j].sum() for j in range(1, 12)])
+    lengths = {j: np.append(0, np.ones(length)) for j in (1, 11)}
+    lengths |= {2 * m + 2: np.eye(len(signal) + 1)[-1] for m, signal in enumerate(weights.signals)}
+    lengths |= {2 * m + 3: np.exp(gap.astype(float)) for m, gap in enumerate(weights.gaps)}
+    lengths = {j: p * STAY ** np.arange(len(p)) for j, p in lengths.items()}
+    totals = np.array([STAY / (1 - STAY) if j in (1, 11) else lengths[j].sum() for j in range(1, 12)])
     scores = {1: background, 11: background} | {2 * m + 3: emitted(x) for m, x in enumerate(weights.spacers)}
     scores |= {2 * m + 2: np.array([emitted(x) for x in signal]) for m, signal in enumerate(weights.signals)}
 
@@ -36,7 +36,7 @@ def published(model, sequence):
         part = scores[j][..., first - 1 : last]
         return np.exp(part.sum() if j % 2 else part.trace())
 
-    return {j: law / totals[j - 1] for j, law in laws.items()}, b, totals, np.exp(background) * STAY
+    return {j: p / totals[j - 1] for j, p in lengths.items()}, b, totals, np.exp(background) * STAY
 
 
 @pytest.mark.parametrize("motifs", [False, True])
