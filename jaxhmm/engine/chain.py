@@ -125,7 +125,7 @@ class Chain(eqx.Module):
 
 @jax.jit
 def _scores(chain: Chain, signals: Array, gaps: Array) -> Array:
-    dtype = jnp.result_type(jnp.float32, signals, gaps, *chain.log_gaps)
+    dtype = checks.float_type(signals, gaps, *chain.log_gaps)
     chain, signals, gaps = jax.tree.map(lambda x: x.astype(dtype), (chain, signals, gaps))
     length, margin = signals.shape[-1], max(chain.reach) + 1
     if not length:
