@@ -18,7 +18,8 @@ from jaxhmm.constraints import FINEST, RANGE, Constraint, NonNegative
 Tree = TypeVar("Tree")
 
 LARGEST, SMALLEST = 2.0**24, 1e-15  # beyond these, float32 skips whole numbers, or has no room for a variance
-ENOUGH = 8  # values whose range says something of their noise; it is about this many standard deviations
+ENOUGH = 8  # values whose range says something of their noise
+RUINOUS = 2.0**-17
 
 
 def is_wide(*trees: Any) -> bool:
@@ -28,8 +29,11 @@ def is_wide(*trees: Any) -> bool:
     return any(getattr(x, "dtype", None) == np.float64 for x in jax.tree.leaves(trees)) and is_eager()
 
 
-def spoils(values: np.ndarray, within: np.ndarray | None = None) -> bool:
-    """Whether float32 would spoil some column of the (N, ...) `values`, of which only those `within` count."""
+def spoils(values: np.ndarray, within: np.ndarray | None = None, ruinously: bool = False) -> bool:
+    """Whether float32 would spoil some column of the (N, ...) `values`, of which only those `within` count.
+
+    It does so `ruinously` if it leaves about a hundred distinct values, or fewer, within the column's range.
+    """
     if values.itemsize < 4 or values.dtype == np.float32 or not values.size:
         return False
     values = values if within is None else values[within.ravel()]
@@ -39,7 +43,9 @@ def spoils(values: np.ndarray, within: np.ndarray | None = None) -> bool:
     low, high = (np.array([extreme.reduce(x) for x in columns], float) for extreme in (np.fmin, np.fmax))
     peak = np.maximum(abs(low), abs(high))
     with np.errstate(invalid="ignore"):
-        offset = (high > low) & (high - low < ENOUGH * FINEST * peak / 4) & (len(values) >= ENOUGH)
+        offset = (high > low) & (high - low < (RUINOUS if ruinously else 2 * FINEST) * peak) & (len(values) >= ENOUGH)
+    if ruinously:
+        return bool(offset.any())
     return bool((offset | (peak > LARGEST) | ((peak > 0) & (peak < SMALLEST)) | ((low > 0) & (low < RANGE[0]))).any())
 
 

@@ -34,6 +34,8 @@ def test_an_offset_changes_no_result(kind, y, tmp_path):
     assert 1 < far.sample(KEY, 600).observations.std() < 3
     assert near.log_prob(y).dtype == near.emissions.mean.dtype == np.float32
     assert not jax.enable_x64.value
+    with pytest.raises(ValueError, match="turn on jax_enable_x64"):
+        jax.grad(lambda model: model.log_prob(y + OFFSET))(far)
 
 
 @pytest.mark.parametrize("fitter", [jh.fit_em, jh.fit_gradient, jh.fit_online])

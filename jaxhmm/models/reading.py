@@ -132,8 +132,8 @@ def _refuse_columns(emissions: Emission, y: Any, batches: list[Batch]) -> None:
 
 
 def _is_spoiled(emissions: Emission, batches: list[Batch]) -> bool:
-    """Whether float32 would spoil the data of an eager call."""
-    if jax.enable_x64.value or not batches or not is_eager():
+    """Whether float32 would spoil the data of an eager call. A traced one cannot turn x64 on, and is refused."""
+    if jax.enable_x64.value or not batches or not checks.is_concrete([x.lengths for x in batches]):
         return False
     first = batches[0]
     rank = first.y.ndim - len(emissions.event_shape)
@@ -143,8 +143,13 @@ def _is_spoiled(emissions: Emission, batches: list[Batch]) -> bool:
             within = (
                 None if first.lengths is None else ~checks.in_padding(np.asarray(first.lengths), rows.shape[rank - 1])
             )
-            if precision.spoils(rows.reshape(math.prod(rows.shape[:rank]), *rows.shape[rank:]), within):
-                return True
+            if precision.spoils(rows.reshape(math.prod(rows.shape[:rank]), *rows.shape[rank:]), within, not is_eager()):
+                if is_eager():
+                    return True
+                raise ValueError(
+                    "the data have an offset that float32 cannot hold, and under jit, grad or vmap JAX has no more. "
+                    "Subtract the offset, or turn on jax_enable_x64"
+                )
     return False
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxhmm.fit.starts import clusters
 
-MOST_SPLIT = 2  # states that a regrouping tries to split
+MOST_SPLIT = 5  # states that a regrouping tries to split
 
 
 class Guess(NamedTuple):

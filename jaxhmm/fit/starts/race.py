@@ -9,13 +9,14 @@ import numpy as np
 from jaxhmm import checks, frames, parameters
 from jaxhmm.backends import Name
 from jaxhmm.fit.starts.candidates import Guess
-from jaxhmm.fit.starts.course import Course, dataset_of, jittered
+from jaxhmm.fit.starts.course import FEWEST_ITERATIONS, Course, dataset_of, jittered
 from jaxhmm.models import Model, sharding
 from jaxhmm.models.data import Batch
 
 HEAT, FINAL = 2**12, 2**17  # positions on which all the candidates race, and then the best
 PER_PARAMETER = 20  # positions that a heat needs
 STRETCHES = 8  # into which an excerpt is spread over the data
+WORTH_REPEATING = 5  # nats that a regrouping must gain to be followed by another
 HOPELESS = 0.02  # nats for each observation, by which a late entrant may trail the leader
 
 
@@ -46,7 +47,11 @@ def run(
 
     with course.dataset.scope():
         leader = course.race(course.guesser.varied())
-        leader = course.race(course.guesser.regrouped(*course.look(leader.model)), leader)
+        for _ in range(template.num_states if course.iterations > FEWEST_ITERATIONS else 1):
+            before = leader.watch.log_probs[-1]
+            leader = course.race(course.guesser.regrouped(*course.look(leader.model)), leader)
+            if leader.watch.log_probs[-1] < before + WORTH_REPEATING:
+                break
         if len(course.data.y) < min(len(data.y), FINAL) and (doubts := course.doubts(leader, data)) is not None:
             start = course.finished(leader.model)
             course = Course(template, _excerpt(data, FINAL, doubts), rng, backend, course.dataset.dtype)
