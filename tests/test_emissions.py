@@ -12,7 +12,7 @@ from jaxhmm import parameters
 from jaxhmm.constraints import POSITIVE
 from jaxhmm.fit import steps
 from jaxhmm.fit.frozen import free_mask
-from jaxhmm.models import tasks
+from jaxhmm.models import positions
 from jaxhmm.models.data import Batch
 from tests import oracles
 from tests.builders import CORRELATED, FAMILIES, E, assert_trees_close, draw, sticky
@@ -84,7 +84,7 @@ def test_contract(name, rng):
     y[300:310] = np.nan
     if truth.partial:
         y.reshape(length, -1)[400:4000:7, 0] = np.nan
-    flat = tasks.flatten(truth, Batch(y[None], x[None]))
+    flat = positions.flatten(truth, Batch(y[None], x[None]))
     free = free_mask(sticky(truth), ()).emissions
 
     @jax.jit
@@ -127,7 +127,7 @@ def test_tails_rank_the_samples(name, rng):
     @jax.jit
     def rank(family):
         y = family.sample(jax.random.key(1), states, x).astype(float)
-        flat = tasks.flatten(family, Batch(y[None], x[None]))
+        flat = positions.flatten(family, Batch(y[None], x[None]))
         return y, *(tail[2:, 1] for tail in family.tails(flat.y, flat.inputs))
 
     y, below, above = (np.reshape(x, (len(x), -1)) for x in rank(truth))

@@ -78,13 +78,17 @@ def borrows(job: Job, task: Hashable) -> bool:
 
 
 def plan(backend: Backend, job: Job, workers: int, exact: bool = True) -> tuple[int, int]:
-    """The rows and the length of a job's pieces. Only the first few large shapes that may be `exact` go unpadded."""
-    exact &= isinstance(backend, Tiled) and job.rows * job.length > tuning.LEAST_EXACT
-    if exact and len(_exact) < tuning.EXACT_SHAPES:
-        _exact.add((job.rows, job.length))
-    if not (exact and (job.rows, job.length) in _exact):
+    """The rows and the length of a job's pieces. They are padded, unless the job may be `exact` and `goes_unpadded`."""
+    if not (exact and isinstance(backend, Tiled) and goes_unpadded(job.rows, job.length)):
         job = job._replace(rows=power_of_two(job.rows), length=padded_length(job.length))
     return backend.plan(job, workers)
+
+
+def goes_unpadded(rows: int, length: int) -> bool:
+    """Whether a shape gets programs of its own. The first few large ones do: most users have no more."""
+    if rows * length > tuning.LEAST_EXACT and len(_exact) < tuning.EXACT_SHAPES:
+        _exact.add((rows, length))
+    return (rows, length) in _exact
 
 
 def _kind(task: Hashable, job: Job) -> Hashable:

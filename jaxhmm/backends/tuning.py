@@ -1,4 +1,4 @@
-"""Every threshold of the back ends, with what was measured. The times are from one core of an AMD EPYC with AVX-512."""
+"""Every threshold of the back ends, with its reason. The times are from one core of an AMD EPYC with AVX-512."""
 
 import math
 
@@ -22,15 +22,15 @@ def plain_seconds(job: Job) -> float:
     return job.length * (3e-6 + job.rows * (2e-8 + cell))
 
 
-# Shapes. Each costs a compilation and keeps about 10 MB, so there must be few.
+# Shapes. Each costs a compilation and keeps its memory for good, so there must be few.
 
 ROWS_IN_TURN = 16  # sequences that the plain scan runs one by one, all with the program of a single sequence
-COARSE_LENGTHS = 2**12, 2**17  # a single sequence is padded to these, at 2 ns for each number of padding
+COARSE_LENGTHS = 2**12, 2**17  # a single sequence is padded to these. Its scans stop where the padding starts
 MOST_COARSE = 2**21  # numbers in such a padded sequence
 MOST_SHARING_STATES = 8  # up to here a single sequence's states are padded, so that they share their scans
 SHORTEST_PADDED = 64
 FINELY_PADDED = 2**16  # beyond this length, padding to a power of 2 would cost more than compiling
-EXACT_SHAPES = 4  # large shapes that a process compiles as they are, which is up to 25% faster, before it pads them
+EXACT_SHAPES = 4  # large shapes that a process compiles as they are, which saves copying them, before it pads them
 LEAST_EXACT = 2**14  # positions in such a shape
 MOST_STAGED = 2**19  # numbers in a lone sequence whose tuned scans are compiled apart from its scores, and quickly
 LEAST_EFFORT = 2**15  # numbers up to which unoptimised machine code, at a third of the compilation, runs in under 1 ms

@@ -12,7 +12,7 @@ from jaxhmm import checks, parameters
 from jaxhmm.emissions import probing
 from jaxhmm.engine import Dynamics
 from jaxhmm.fit import process, steps
-from jaxhmm.models import Model, data, reading, tasks
+from jaxhmm.models import Model, data, positions, reading
 from jaxhmm.transitions import Logistic
 
 
@@ -84,7 +84,7 @@ class Prior(eqx.Module):
         total = process.inner(self._counts(dynamics), dynamics)
         if self.observations is None:
             return total
-        scores = tasks.flat_scores(model.emissions, self._flat(model))
+        scores = positions.flat_scores(model.emissions, self._flat(model))
         return total + process.inner(jnp.where(scores == -jnp.inf, 0, self.weights), scores)
 
     def add_to(self, model: Model, totals: steps.Totals) -> steps.Totals:
@@ -94,12 +94,12 @@ class Prior(eqx.Module):
         if self.observations is None:
             return totals
         flat = self._flat(model)
-        weights = jnp.where(tasks.flat_scores(model.emissions, flat) == -jnp.inf, 0, self.weights)
+        weights = jnp.where(positions.flat_scores(model.emissions, flat) == -jnp.inf, 0, self.weights)
         weight, statistics = jax.tree.map(jnp.add, totals[1:3], steps.emission_totals(model.emissions, flat, weights))
         return totals._replace(weight=weight, statistics=statistics)
 
     def _flat(self, model: Model) -> data.Batch:
-        return tasks.flatten(model.emissions, data.Batch(self.observations, self.inputs))
+        return positions.flatten(model.emissions, data.Batch(self.observations, self.inputs))
 
     @staticmethod
     def _dynamics(model: Model) -> Dynamics:

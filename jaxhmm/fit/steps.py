@@ -15,7 +15,7 @@ from jaxhmm.emissions.base import least_weight
 from jaxhmm.engine.dynamics import Dynamics
 from jaxhmm.engine.lattice import Expected
 from jaxhmm.fit import process
-from jaxhmm.models import Model, tasks
+from jaxhmm.models import Model, positions, tasks
 from jaxhmm.models.data import Batch
 from jaxhmm.transitions import Logistic
 
@@ -34,7 +34,7 @@ class Totals(NamedTuple):
 @compiled
 def totals(model: Model, batch: Batch, dynamics: Dynamics, found: Expected) -> Totals:
     """The E-step's statistics, from what a back end found on the lattice of this batch and `dynamics`."""
-    flat = tasks.flatten(model.emissions, parameters.cast(batch, model.dtype))
+    flat = positions.flatten(model.emissions, parameters.cast(batch, model.dtype))
     (counts, states), regression = tasks.counts_of(dynamics, found), None
     if isinstance(model.transitions, Logistic):
         moves = counts.log_transitions.reshape(len(flat.y), model.num_states, model.num_states)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,15 +19,13 @@ from jaxhmm.engine.dynamics import Dynamics
 from jaxhmm.engine.lattice import Expected, Lattice
 from jaxhmm.models import pieces, sharding, tasks
 from jaxhmm.models.data import Batch
+from jaxhmm.models.structure import Structure
 from jaxhmm.threads import in_threads
-
-if TYPE_CHECKING:
-    from jaxhmm.models.base import Model
 
 Task = Callable[..., Vouched[Any]]  # takes a back end, a model, a batch (B, T, ...), and its own options
 
 
-def run(task: Task, model: "Model", given: Batch | list[Batch], backend: Name, *options: Any, copies: int = 1) -> Any:
+def run(task: Task, model: Structure, given: Batch | list[Batch], backend: Name, *options: Any, copies: int = 1) -> Any:
     """The task's results, in the shape of the data. It scans each sequence so many `copies` times."""
     rank, first = len(model.emissions.event_shape), given[:1] if isinstance(given, list) else [given]
     asked = backends.request(backend, *(x.y for x in first), *jax.tree.leaves(model))
@@ -47,7 +45,7 @@ def run(task: Task, model: "Model", given: Batch | list[Batch], backend: Name, *
 
 
 def each(
-    function: Callable[[Batch], Any], parts: Sequence[pieces.Piece], model: "Model", asked: Request
+    function: Callable[[Batch], Any], parts: Sequence[pieces.Piece], model: Structure, asked: Request
 ) -> Iterator[Any]:
     """`function` of each piece's batch. On a CPU they run on threads, since one scan keeps only one core busy."""
     batches = [x.batch for x in parts]
@@ -64,16 +62,16 @@ def staged(backend: Backend, operation: Operation[Result], lattice: Lattice) -> 
     return exactly(lambda x: _operate(x, operation, lattice, effort=_scanning(x, job)), backend, job)
 
 
-def counts(backend: Backend, model: "Model", batch: Batch) -> tuple[Lattice, Dynamics, Expected]:
+def counts(backend: Backend, model: Structure, batch: Batch) -> tuple[Lattice, Dynamics, Expected]:
     """The expected counts of a piece, with what they were found from."""
     (lattice, dynamics), is_plain = prepare(backend, model, batch), type(backend) is Backend
     return lattice, dynamics, staged(backend, Backend.everything if is_plain else Backend.counts, lattice)
 
 
-def prepare(backend: Backend, model: "Model", batch: Batch) -> tuple[Lattice, Dynamics]:
+def prepare(backend: Backend, model: Structure, batch: Batch) -> tuple[Lattice, Dynamics]:
     """The first stage: the lattice, and the `Dynamics` that it was made from."""
     job = model.job(*batch.y.shape[:2])
-    apart = job.longest and not model.varying and parameters.floats(model)[0].dtype == batch.y.dtype
+    apart = job.longest and not model.varying and all(x.dtype == batch.y.dtype for x in parameters.floats(model))
     apart = apart and parameter_effort(backend, job) is not backend.effort(job)
     dynamics = _dynamics(model, effort=Effort.LEAST) if apart else None
     return _prepare(model, batch, dynamics, effort=backend.effort(job))
@@ -100,14 +98,14 @@ def sharing_states(lattice: Lattice) -> Lattice:
 
 
 @compiled
-def _prepare(model: "Model", batch: Batch, dynamics: Dynamics | None) -> tuple[Lattice, Dynamics]:
+def _prepare(model: Structure, batch: Batch, dynamics: Dynamics | None) -> tuple[Lattice, Dynamics]:
     model, batch = _in_one_type(model, batch)
     dynamics = dynamics or tasks.dynamics_for(model, batch)
     return sharing_states(tasks.lattice(model, batch, dynamics)), dynamics
 
 
 @compiled
-def _dynamics(model: "Model") -> Dynamics:
+def _dynamics(model: Structure) -> Dynamics:
     return model.dynamics()
 
 
@@ -129,7 +127,7 @@ def _eager(
     asked: Request,
     backend: Backend,
     scanned: Operation[Any] | None,
-    model: "Model",
+    model: Structure,
     options: Any,
     batch: Batch,
 ) -> Any:
@@ -145,7 +143,7 @@ def _eager(
 
 
 @compiled
-def _traced(task: Task, asked: Request, model: "Model", options: Any, batch: Batch) -> Any:
+def _traced(task: Task, asked: Request, model: Structure, options: Any, batch: Batch) -> Any:
     def whole(batch: Batch) -> Any:
         return task(Transformable(asked=asked), *_in_one_type(model, batch), *options)[0]
 
@@ -154,7 +152,7 @@ def _traced(task: Task, asked: Request, model: "Model", options: Any, batch: Bat
 
 
 @compiled
-def _whole(task: Task, backend: Backend, model: "Model", batch: Batch, options: Any) -> Vouched[Any]:
+def _whole(task: Task, backend: Backend, model: Structure, batch: Batch, options: Any) -> Vouched[Any]:
     return task(backend, *_in_one_type(model, batch), *options)
 
 
@@ -175,5 +173,5 @@ def _scanning(backend: Backend, job: Job) -> Effort:
     return Effort.FULL if backend.effort(job) is Effort.FULL else Effort.QUICK
 
 
-def _in_one_type(model: "Model", batch: Batch) -> tuple["Model", Batch]:
+def _in_one_type(model: Structure, batch: Batch) -> tuple[Structure, Batch]:
     return parameters.cast((model, batch), checks.float_type(batch.y, *parameters.floats(model)))

@@ -1,7 +1,7 @@
 """What a model does with one piece of data, a batch (B, T, ...): the hand-over to a back end."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,61 +12,24 @@ from jaxhmm import checks, parameters
 from jaxhmm.backends.scan import Backend, Operation, Vouched
 from jaxhmm.backends.tiled.deferred import Deferred
 from jaxhmm.backends.transforms import cotangent
-from jaxhmm.emissions import Emission
 from jaxhmm.engine import sampling
 from jaxhmm.engine.dynamics import Dynamics
 from jaxhmm.engine.lattice import Expected, Lattice, Scores
 from jaxhmm.engine.results import Filter, Path
 from jaxhmm.inference import smoothing, with_uniforms, without_doubles
 from jaxhmm.models.data import Batch
+from jaxhmm.models.positions import blank_padding, flatten, with_lags
 from jaxhmm.models.results import Counts, FilterState, Sample
-
-if TYPE_CHECKING:
-    from jaxhmm.models.base import Model
+from jaxhmm.models.structure import Structure
 
 FEW_PARAMETERS = 16  # for each state. A family with more costs too much to prepare anew for each chunk of a scan
 
 
-def with_lags(emissions: Emission, batch: Batch) -> tuple[Batch, Array | None]:
-    """The batch with each observation after those it depends on, and the `past` of whatever follows it."""
-    lags, (rows, length, *event) = emissions.lags, batch.y.shape
-    if not lags:
-        return batch, None
-    past = jnp.full((rows, lags, *event), jnp.nan, batch.y.dtype) if batch.past is None else batch.past
-    joined = jnp.concatenate([past, batch.y], 1)
-    ends = jnp.full(rows, length, jnp.int32) if batch.lengths is None else batch.lengths
-    windows = jnp.stack([joined[:, i : i + length] for i in range(lags + 1)], 2)
-    return batch._replace(y=windows, past=None), jax.vmap(jax.lax.dynamic_slice_in_dim, (0, 0, None))(
-        joined, ends, lags
-    )
-
-
-def blank_padding(batch: Batch) -> Batch:
-    """The batch with its padding marked as missing."""
-    if batch.lengths is None:
-        return batch
-    padding = checks.in_padding(jnp.asarray(batch.lengths), batch.y.shape[1])
-    y = jnp.where(padding.reshape(*padding.shape, *(1,) * (batch.y.ndim - 2)), jnp.nan, batch.y)
-    return batch._replace(y=y, inputs=None if batch.inputs is None else jnp.where(padding[..., None], 0, batch.inputs))
-
-
-def flatten(emissions: Emission, batch: Batch) -> Batch:
-    """A batch's positions along one axis, as a family takes them."""
-    batch = with_lags(emissions, blank_padding(batch))[0]
-    return batch.map_positions(lambda x: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]))
-
-
-def flat_scores(emissions: Emission, flat: Batch) -> Array:
-    """(N, K) for the positions of a flattened batch."""
-    scores = emissions.scores(flat.y, flat.inputs)
-    return scores if flat.allowed is None else scores + jnp.where(flat.allowed, 0, -jnp.inf).astype(scores.dtype)
-
-
-def dynamics_for(model: "Model", batch: Batch) -> Dynamics:
+def dynamics_for(model: Structure, batch: Batch) -> Dynamics:
     return model.dynamics(blank_padding(batch).inputs)
 
 
-def lattice(model: "Model", batch: Batch, dynamics: Dynamics, defer: bool = False, causal: bool = False) -> Lattice:
+def lattice(model: Structure, batch: Batch, dynamics: Dynamics, defer: bool = False, causal: bool = False) -> Lattice:
     """What the engine reads. The scores are not kept: derivatives compute them anew, and with `defer` the scan may."""
     emissions = model.emissions
     scores: Any = jax.checkpoint(lambda: model.scores(batch))()
@@ -90,17 +53,17 @@ def counts_of(dynamics: Dynamics, found: Expected) -> tuple[Dynamics, Array]:
     return pull(Lattice(*cotangent(made, found), None))
 
 
-def infer(backend: Backend, model: "Model", batch: Batch, operation: Operation[Any]) -> Vouched[Any]:
+def infer(backend: Backend, model: Structure, batch: Batch, operation: Operation[Any]) -> Vouched[Any]:
     """`operation` is the back end's `log_prob`, `posterior` or `viterbi`."""
     found, exact = backend.run(operation, lattice(model, batch, dynamics_for(model, batch), backend.defers))
     return present(model, operation, found), exact
 
 
-def present(model: "Model", operation: Operation[Any], found: Any) -> Any:
+def present(model: Structure, operation: Operation[Any], found: Any) -> Any:
     return without_doubles(operation, found, model.num_states, model.stationary and bool(model.longest))
 
 
-def filter(backend: Backend, model: "Model", batch: Batch) -> Vouched[Filter[FilterState]]:
+def filter(backend: Backend, model: Structure, batch: Batch) -> Vouched[Filter[FilterState]]:
     given = lattice(model, batch, dynamics_for(model, batch), backend.defers, causal=True)
     if batch.window is not None:
         given = given._replace(weights=given.weights._replace(window=batch.window))
@@ -108,11 +71,11 @@ def filter(backend: Backend, model: "Model", batch: Batch) -> Vouched[Filter[Fil
     return Filter(*found[:3], FilterState(found.state, with_lags(model.emissions, batch)[1])), exact
 
 
-def smooth(backend: Backend, model: "Model", batch: Batch, lag: int) -> Vouched[Array]:
+def smooth(backend: Backend, model: Structure, batch: Batch, lag: int) -> Vouched[Array]:
     return backend.run(smoothing(lag), lattice(model, batch, dynamics_for(model, batch), causal=True))
 
 
-def sample_paths(backend: Backend, model: "Model", batch: Batch, key: Array, samples: int) -> Vouched[Path]:
+def sample_paths(backend: Backend, model: Structure, batch: Batch, key: Array, samples: int) -> Vouched[Path]:
     """(B, T, samples)."""
     (rows, length), given = batch.y.shape[:2], lattice(model, batch, dynamics_for(model, batch))
     found, exact = backend.run(Backend.sample_path, with_uniforms(given, key, batch.serial, samples))
@@ -120,7 +83,7 @@ def sample_paths(backend: Backend, model: "Model", batch: Batch, key: Array, sam
     return jax.tree.map(lambda x: x.reshape(rows, samples, length).swapaxes(1, 2), found), exact
 
 
-def expected_counts(backend: Backend, model: "Model", batch: Batch) -> Vouched[Counts]:
+def expected_counts(backend: Backend, model: Structure, batch: Batch) -> Vouched[Counts]:
     def count(sequence: Batch, found: Expected) -> Counts:
         sequence, found = jax.tree.map(lambda x: x[None], (sequence, found))
         counts = counts_of(dynamics_for(model, sequence), found)[0]
@@ -131,7 +94,7 @@ def expected_counts(backend: Backend, model: "Model", batch: Batch) -> Vouched[C
     return jax.vmap(count)(batch, found), exact
 
 
-def residuals(backend: Backend, model: "Model", batch: Batch) -> Vouched[Array]:
+def residuals(backend: Backend, model: Structure, batch: Batch) -> Vouched[Array]:
     emissions, ((_, _, predicted, _), exact) = model.emissions, filter(backend, model, batch)
     flat = flatten(emissions, batch)
     y, seen, bad = emissions.observed(flat.y)
@@ -144,7 +107,7 @@ def residuals(backend: Backend, model: "Model", batch: Batch) -> Vouched[Array]:
     return found.reshape(batch.y.shape), exact
 
 
-def sample(model: "Model", key: Array, length: int, inputs: Array | None) -> Sample:
+def sample(model: Structure, key: Array, length: int, inputs: Array | None) -> Sample:
     hidden_key, emission_key = jax.random.split(key)
     model, inputs = parameters.cast((model, inputs), checks.float_type(*parameters.floats((model, inputs))))
     dynamics = model.dynamics(inputs)

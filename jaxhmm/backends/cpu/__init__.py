@@ -32,7 +32,7 @@ class Cpu(Tiled):
     defers: ClassVar[bool] = True
 
     def fallback(self, job: Job) -> Backend | None:
-        """The plain scan; but a large job stays in these kernels, on logarithms, which are ten times as fast."""
+        """The plain scan; but a large job stays in these kernels, on logarithms, which are several times as fast."""
         if not self.rescaled:
             return None
         small = tuning.plain_seconds(job) * tuning.RUNS_WHEN_TRACED < tuning.TUNED_COMPILATION[bool(job.longest)]

@@ -16,7 +16,7 @@ from jaxhmm.fit.online.learner import Learner, Options
 from jaxhmm.fit.online.scan import Steps
 from jaxhmm.fit.online.schedule import Clock, Plan, Schedule
 from jaxhmm.fit.online.stream import Summary, Sums
-from jaxhmm.models import Model, tasks
+from jaxhmm.models import Model, positions
 from jaxhmm.models.data import Batch
 
 
@@ -94,7 +94,7 @@ def _scan_one(
         used = active.reshape(-1, *(1,) * (flat.y.ndim - 1))
         inputs = None if flat.inputs is None else jnp.where(active.reshape(-1, 1), flat.inputs, 0)
         flat = Batch(jnp.where(used, flat.y, jnp.nan), inputs, flat.allowed | ~active.reshape(-1, 1))
-        scores = tasks.flat_scores(current.model.emissions, flat).reshape(*active.shape, -1)
+        scores = positions.flat_scores(current.model.emissions, flat).reshape(*active.shape, -1)
         impossible = (scores == -jnp.inf).all(-1)
         scores = jnp.where(impossible[..., None], 0, scores)
         found = inference.filter(

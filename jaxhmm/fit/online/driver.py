@@ -7,11 +7,12 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from jaxhmm import checks, parameters, precision, progress
+from jaxhmm import backends, checks, parameters, precision, progress
 from jaxhmm.backends import Name
 from jaxhmm.backends.job import power_of_two
 from jaxhmm.checks import Numbers
 from jaxhmm.fit.frozen import Frozen, num_parameters
+from jaxhmm.fit.online import feeding
 from jaxhmm.fit.online import state as online
 from jaxhmm.fit.online.scan import Steps
 from jaxhmm.fit.online.schedule import Average
@@ -19,7 +20,8 @@ from jaxhmm.fit.result import Fit, Fitted, describe
 from jaxhmm.models.data import Batch
 
 CHUNK = 2**22  # the most observations in one call
-SHORT, LONG = 2**10, 2**15  # steps in one call
+SIZES = 2**10, 2**15  # steps in one call
+CALL = 2**13  # observations that take as long as a call's overhead
 
 
 def fit_online(
@@ -72,7 +74,7 @@ def fit_online(
     """
     stride = int(history)
     checks.count("history", stride if isinstance(history, bool) else history)
-    batch, streams = online.as_batch(model, y, lengths, inputs, allowed)
+    batch, streams = feeding.as_batch(model, y, lengths, inputs, allowed)
     if not batch.y.size:
         raise ValueError("y holds no observations to fit: it is empty")
     with precision.scope(precision.is_wide(batch.y)):
@@ -113,15 +115,20 @@ def _feed(
     (rows, length), parts = batch.y.shape[:2], []
     size = length
     if checks.is_concrete(state, batch):
-        size = min(power_of_two(max(CHUNK // rows, 1)), SHORT if length <= 8 * SHORT else LONG)
+        longest = max(CHUNK // rows, 1)
+        if rows > 1 and backends.goes_unpadded(rows, length):
+            size = -(-length // -(-length // longest))
+        else:
+            sizes = (min(n, power_of_two(longest)) for n in SIZES)
+            size = min(sizes, key=lambda n: -(-length // n) * (CALL + rows * n))
     for start in progress.track(range(0, length, size), -(-length // size), "online EM", progress_bar):
         chunk = batch.map_positions(functools.partial(_window, start, size))
         left = batch.lengths if size >= length else np.clip(batch.lengths - start, 0, size)
-        state, found = online.advance(state, chunk._replace(lengths=left), False, bool(stride), backend)
+        state, found = feeding.advance(state, chunk._replace(lengths=left), False, bool(stride), backend)
         kept = slice((-start - 1) % max(stride, 1), length - start, stride)
         history = jax.tree.map(lambda x, kept=kept: _host(x)[:, kept] if eqx.is_array(x) else x, found.history)
         parts.append(found._replace(history=history))
-    return state, online.crop(state, _concatenate(parts), length)
+    return state, feeding.crop(state, _concatenate(parts), length)
 
 
 def _window(start: int, size: int, x: Any) -> Any:

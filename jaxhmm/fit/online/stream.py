@@ -22,7 +22,7 @@ from jaxhmm.engine import logspace
 from jaxhmm.fit.online.processes import Process
 from jaxhmm.fit.online.schedule import Plan
 from jaxhmm.fit.steps import emission_totals
-from jaxhmm.models import Model, tasks
+from jaxhmm.models import Model, positions
 from jaxhmm.models.data import Batch
 
 
@@ -75,7 +75,7 @@ def advance(
     loops: Loops, model: Model, process: Process, stream: Stream, now: Batch, active: Array, plan: Plan, prediction: Any
 ) -> tuple[Stream, Evidence]:
     """Take in one observation, unless it is padding, which is not `active`. `now` has N = 1."""
-    scores = tasks.flat_scores(model.emissions, now)[0]
+    scores = positions.flat_scores(model.emissions, now)[0]
     step = process.step(loops, stream.belief, stream.started, scores, prediction)
 
     def blend(rho: Array, s: Array) -> Array:
@@ -132,8 +132,8 @@ def rebase(old: Emission, new: Emission, stream: Stream) -> Stream:
     return stream._replace(sums=stream.sums._replace(statistics=convert(*stream.sums[1:])))
 
 
-def _emitted(emissions: Emission, now: Batch, used: Array, positions: tuple[int, ...]) -> Any:
+def _emitted(emissions: Emission, now: Batch, used: Array, cells: tuple[int, ...]) -> Any:
     """The observation's weight and statistics, given each position."""
-    certain = np.eye(positions[-1], dtype=now.y.dtype)[:, None]
+    certain = np.eye(cells[-1], dtype=now.y.dtype)[:, None]
     totals = jax.vmap(lambda weights: emission_totals(emissions, now, weights))(certain)
-    return jax.tree.map(lambda x: jnp.broadcast_to(jnp.where(used, x, 0), positions + x.shape[1:]), totals)
+    return jax.tree.map(lambda x: jnp.broadcast_to(jnp.where(used, x, 0), cells + x.shape[1:]), totals)

@@ -1,0 +1,172 @@
+"""What HMMs and HSMMs share: their fields, and how those become the engine's log-weights and scores."""
+
+import abc
+import math
+from typing import TYPE_CHECKING, Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxhmm import checks, parameters, precision
+from jaxhmm.backends.job import Job
+from jaxhmm.emissions import Emission, probing
+from jaxhmm.engine import logspace
+from jaxhmm.engine.dynamics import Dynamics
+from jaxhmm.engine.equilibrium import stationary
+from jaxhmm.models import positions, reading
+from jaxhmm.models.data import Batch
+from jaxhmm.parameters import Parameters
+from jaxhmm.transitions import Logistic, Stationary
+
+
+class Structure(Parameters):
+    """A hidden process with emissions."""
+
+    if TYPE_CHECKING:  # each subclass has these fields, in its own order
+
+        @property
+        def initial(self) -> Any: ...
+
+        @property
+        def transitions(self) -> Any: ...
+
+        @property
+        def emissions(self) -> Emission: ...
+
+        @property
+        def final(self) -> Array | None: ...
+
+    def check_shapes(self) -> None:
+        self._check_family("emissions", Emission)
+        if not self.stationary:
+            checks.shape("initial", checks.numbers("initial", self.initial), ("K",))
+        states = self.num_states if self.stationary else len(self.initial)
+        if isinstance(self.transitions, Logistic):
+            checks.shape("transitions.intercept", self.transitions.intercept, (states, states))
+        else:
+            moves = checks.numbers("transitions", self.transitions)
+            checks.shape("transitions", moves, (states, states), ("T - 1", states, states), (0, states, states))
+        if self.final is not None:
+            checks.shape("final", self.final, (states,))
+        if states != self.num_states:
+            raise ValueError(f"emissions has {self.num_states} states, but initial has {states}")
+        if self.stationary and self.varying:
+            raise ValueError('initial="stationary" needs transitions that do not vary')
+        if self.stationary:
+            left = (checks.numbers("transitions", self.transitions) > 0).any(-1)
+            checks.require("transitions", self.transitions, left, "have no zero row, for a stationary start")
+
+    @property
+    def num_states(self) -> int:
+        """K."""
+        return self.emissions.num_states
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The float type in which JAX holds the parameters."""
+        return checks.float_type(*parameters.floats(self))
+
+    @property
+    def stationary(self) -> bool:
+        """Whether the process starts in its stationary distribution."""
+        return isinstance(self.initial, Stationary)
+
+    @property
+    def longest(self) -> int:
+        """D, the longest duration that is listed; 0 for an HMM."""
+        return 0
+
+    @property
+    def stacked(self) -> bool:
+        """Whether this is several models, with a leading axis on every array."""
+        return self.transitions.ndim > 2 if self.stationary else self.initial.ndim > 1
+
+    @property
+    def varying(self) -> bool:
+        """Whether the transitions vary with time or covariates."""
+        return isinstance(self.transitions, Logistic) or self.transitions.ndim > 2
+
+    def dynamics(self, inputs: Array | None = None) -> Dynamics:
+        """The hidden process, for the functions of `jaxhmm.engine`.
+
+        Args:
+            inputs: (..., T, P), which `Logistic` transitions need. They give the matrix after each of those positions.
+
+        Returns:
+            The log-weights.
+
+        Example:
+            >>> model = jh.HMM([0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]], jh.emissions.Poisson([1.0, 9.0]))
+            >>> model.dynamics().log_transitions.shape
+            (2, 2)
+        """
+        if precision.is_wide(self):
+            with precision.scope(True):
+                dynamics = parameters.cast(self, np.float64).dynamics(inputs)
+            return precision.held(dynamics)
+        if not isinstance(self.transitions, Logistic):
+            moves = logspace.log(self.transitions)
+        elif inputs is None:
+            raise ValueError("Logistic transitions need inputs")
+        else:
+            moves = self.transitions.log_matrices(inputs)
+        fault = jnp.where(parameters.is_valid(self), 0, jnp.nan).astype(self.dtype)
+        initial = jnp.zeros(self.num_states, self.dtype) if self.stationary else logspace.log(self.initial)
+        final = None if self.final is None else logspace.log(self.final)
+        dynamics = Dynamics(initial, moves, log_final=final, **self._segments())
+        dynamics = stationary(dynamics) if self.stationary else dynamics
+        return eqx.tree_at(lambda x: x.log_initial, dynamics, dynamics.log_initial + fault)
+
+    def read(
+        self,
+        y: Any,
+        lengths: Any = None,
+        inputs: Any = None,
+        allowed: Any = None,
+        held: Any = (),
+        is_batch: bool = False,
+    ) -> Batch | list[Batch]:
+        """A user's arguments, checked against this model: see `reading.read`."""
+        if self.stacked:
+            raise ValueError("this is a stack of models; use it through jax.vmap, or take one with jax.tree.map")
+        given = reading.read(self.emissions, Batch(y, inputs, allowed, lengths), (self, held), is_batch)
+        batches, rank = given if isinstance(given, list) else [given], len(self.emissions.event_shape)
+        if batches:
+            self._check_extent(max(x.y.shape[-1 - rank] for x in batches), *(x.inputs for x in batches))
+        return given
+
+    def scores(self, batch: Batch) -> Array:
+        """The (B, T, K) `log_emissions` of a batch."""
+        scores = positions.flat_scores(self.emissions, positions.flatten(self.emissions, batch))
+        return scores.reshape(*batch.y.shape[:2], self.num_states)
+
+    def job(self, rows: int, length: int) -> Job:
+        """What the cost of so many sequences of this length depends on."""
+        width = self.num_states if self.varying else math.prod(self.emissions.event_shape)
+        return Job(rows, length, self.num_states, self.longest, width)
+
+    @abc.abstractmethod
+    def _segments(self) -> dict[str, Any]:
+        """The fields of `Dynamics` that describe durations."""
+
+    def _check_extent(self, length: int, *inputs: Any) -> None:
+        for part in (self.emissions, self.transitions):
+            if needed := getattr(part, "num_inputs", None):
+                for x in inputs:
+                    if x is None or x.shape[-1] != needed:
+                        found = "none" if x is None else f"shape {x.shape}"
+                        raise ValueError(f"{type(part).__name__} needs inputs of shape (..., T, {needed}), got {found}")
+        unused = inputs[0] is not None and not isinstance(self.transitions, Logistic)
+        if unused and not probing.reads_inputs(self.emissions, inputs[0].shape[-1]):
+            raise ValueError(
+                f"inputs were given, but neither the transitions nor {type(self.emissions).__name__} emissions use "
+                "covariates. Leave them out, or use emissions.Regression or transitions.Logistic"
+            )
+        if self.varying and not isinstance(self.transitions, Logistic) and len(self.transitions) != max(length - 1, 0):
+            raise ValueError(f"transitions must hold T - 1 = {length - 1} matrices, got {len(self.transitions)}")
+
+    def _check_family(self, name: str, kind: type) -> None:
+        if not isinstance(family := getattr(self, name), kind):
+            raise TypeError(f"{name} must be a family from jaxhmm.{name}, got {type(family).__name__}")
