@@ -3,7 +3,8 @@
 from jaxhmm.ion.emission import Levels, previous
 from jaxhmm.ion.events import Events
 from jaxhmm.ion.formats import Recording, read, stream
-from jaxhmm.ion.idealization import Idealization, idealize
+from jaxhmm.ion.idealization import idealize
+from jaxhmm.ion.result import Idealization, Jump, Stretch
 from jaxhmm.ion.kinetics import Rates
 from jaxhmm.ion.report import summary, write
 from jaxhmm.ion.simulation import Simulation, simulate
@@ -13,10 +14,12 @@ from jaxhmm.ion.tracking import track
 __all__ = [
     "Events",
     "Idealization",
+    "Jump",
     "Levels",
     "Rates",
     "Recording",
     "Simulation",
+    "Stretch",
     "Tracker",
     "idealize",
     "previous",

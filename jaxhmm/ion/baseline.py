@@ -1,14 +1,14 @@
 """Drift and mains hum, estimated from what the levels leave unexplained.
 
-Both are slow series: the mean of each block of samples, and each harmonic's complex amplitude in each
-block. Each keeps as many cosine terms as pay for themselves by BIC.
+Both are slow series: the mean of each block of samples, and each harmonic's complex amplitude in each block.
+Each is as smooth as the data allow.
 """
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy import fft, special
+from scipy import fft, linalg, special
 
 MAINS = (50.0, 60.0)
 MAINS_TOLERANCE = 0.015  # the mains and the digitiser's clock may both be off
@@ -17,7 +17,9 @@ CYCLES = 4  # of the mains in a block
 SEGMENT = 4.0  # seconds over which the mains are taken to hold their frequency
 FALSE_ALARM = 1e-5  # for each spectral line
 MAX_DRIFT = 3.0  # Hz
-SWEEPS = 3  # each fills the gaps with the last one's estimate
+STIFFEST = 1e10  # the largest penalty on the drift's curvature that float64 can solve for
+PRICE = 2.0  # nats by which a rougher drift must be likelier
+PASSES = 3  # each fills the gaps with the last one's estimate
 
 
 class Mains(NamedTuple):
@@ -73,7 +75,7 @@ def hum(residual: np.ndarray, sample_rate: float, mains: Mains | None) -> np.nda
     waves = np.exp(1j * np.outer(np.arange(size), angles))
     phases = np.exp(1j * np.outer(starts, angles))
     envelope, fitted = np.zeros(phases.shape, complex), np.zeros(blocks.shape)
-    for _ in range(SWEEPS):
+    for _ in range(PASSES):
         left = np.nan_to_num(blocks - fitted)
         envelope += 2 / size * (left @ waves.real - 1j * (left @ waves.imag)) / phases
         terms = fft.dct(envelope, axis=0, norm="ortho")
@@ -82,25 +84,54 @@ def hum(residual: np.ndarray, sample_rate: float, mains: Mains | None) -> np.nda
     return np.append(fitted[:-1], fitted[-1, size * len(starts) - len(residual) :])
 
 
-def drift(residual: np.ndarray, sample_rate: float) -> np.ndarray:
-    """The slow part, up to `MAX_DRIFT`, of one episode's (T,) `residual`."""
-    size = max(1, min(int(sample_rate / (8 * MAX_DRIFT)), len(residual) // 8))
-    blocks = _blocks(residual, size)
-    counts, sums = (~np.isnan(blocks)).sum(1), np.nansum(blocks, 1)
-    seen = counts > counts.max() / 2
-    if seen.sum() < 4:
-        return np.full(len(residual), sums.sum() / max(counts.sum(), 1))
-    centres = size * np.arange(len(blocks)) + (size - 1) / 2
-    means = np.interp(centres, centres[seen], sums[seen] / counts[seen])
-    most = 1 + int(2 * MAX_DRIFT * len(residual) / sample_rate)
-    # Cosines are flat at both ends, so a line and a parabola carry the slopes there.
-    times = np.arange(len(residual)) / len(residual)
-    trend = np.polyfit(centres / len(residual), means, min(2, (most - 1) // 2))
-    terms = fft.dct(means - np.polyval(trend, centres / len(residual)), norm="ortho")[:, None]
-    noise = np.median(terms[len(terms) // 2 :] ** 2) / special.chdtri(1, 0.5) * len(seen) / seen.sum()
-    gains = np.where(np.arange(len(terms))[:, None] < most, terms**2 / (noise + 1e-30), 0)
-    smooth = _truncate(terms, gains, np.log(len(terms)))[:, 0]
-    return np.polyval(trend, times) + np.interp(np.arange(len(residual)), centres, smooth)
+def drift(residual: np.ndarray, sample_rate: float, weights: np.ndarray | float = 1.0) -> np.ndarray:
+    """The slow part, up to about `MAX_DRIFT`, of one episode's (T,) `residual`, whose samples have these `weights`."""
+    size = drift_block(len(residual), sample_rate)
+    means, totals = block_means(residual, weights, size)
+    seen = np.flatnonzero(totals > 0)
+    if not len(seen):
+        return np.zeros(len(residual))
+    level, inner = np.average(means, weights=totals), slice(seen[0], seen[-1] + 1)
+    if len(seen) < 4:
+        return np.full(len(residual), level)
+    limpest = (sample_rate / size / (4 * np.pi * MAX_DRIFT)) ** 4
+    curve = _smoothest(means[inner] - level, totals[inner] / totals[seen].mean(), limpest)
+    # The slopes at both ends go on for a block.
+    curve = np.pad(curve, 1, "reflect", reflect_type="odd")
+    return level + np.interp(np.arange(len(residual)), size * (np.arange(seen[0] - 1, seen[-1] + 2) + 0.5) - 0.5, curve)
+
+
+def drift_block(length: int, sample_rate: float) -> int:
+    """The samples over which the drift of an episode is averaged."""
+    return max(1, min(int(sample_rate / (8 * MAX_DRIFT)), length // 8))
+
+
+def block_means(x: np.ndarray, weights: np.ndarray | float, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """The weighted mean of each `size` samples of `x`, and their total weight. Missing samples have none."""
+    seen, starts = ~np.isnan(x), np.arange(0, len(x), size)
+    sums, totals = (np.add.reduceat(np.where(seen, terms, 0), starts) for terms in (x * weights, weights))
+    return sums / np.where(totals > 0, totals, 1), totals
+
+
+def _smoothest(x: np.ndarray, weights: np.ndarray, limpest: float) -> np.ndarray:
+    """Whittaker's smoother of `x`, whose weighted mean is 0; or zeros if it explains too little.
+
+    It minimises sum(weights * (x - curve)**2) + penalty * sum(diff(curve, 2)**2). The penalty is the largest, down
+    to `limpest`, whose restricted likelihood is within `PRICE` of the best.
+    """
+    ones, count = np.ones(len(x) - 2), np.count_nonzero(weights)
+    bands = np.array([np.convolve(ones, band) for band in ([0, 0, 1], [0, -2, -2], [1, 4, 1])])
+    stiffest, total = min(max(float(len(x)) ** 4, limpest), STIFFEST), weights @ x**2
+    fits = []
+    for penalty in stiffest / 8.0 ** np.arange(1 + max(np.log(stiffest / limpest) / np.log(8), 0)):
+        factor = linalg.cholesky_banded(penalty * bands + np.outer([0, 0, 1], weights), check_finite=False)
+        curve = linalg.cho_solve_banded((factor, False), weights * x, check_finite=False)
+        left = max(weights @ (x * (x - curve)), 1e-12 * total, 1e-300)
+        cost = ((count - 2) * np.log(left) - len(ones) * np.log(penalty)) / 2 + np.log(factor[2]).sum()
+        fits.append((cost, left, curve))
+    lowest = min(cost for cost, _, _ in fits)
+    _, left, curve = next(fit for fit in fits if fit[0] < lowest + PRICE)
+    return curve if total > left * np.exp(4 * PRICE / count) else np.zeros(len(x))
 
 
 def _truncate(terms: np.ndarray, gains: np.ndarray, price: float) -> np.ndarray:
@@ -116,7 +147,3 @@ def _floor(power: np.ndarray, centre: int, side: int) -> float:
 
 def _centred(x: np.ndarray, fill: float = 0.0) -> np.ndarray:
     return np.nan_to_num(x - np.nansum(x) / max((~np.isnan(x)).sum(), 1), nan=fill)
-
-
-def _blocks(x: np.ndarray, size: int) -> np.ndarray:
-    return np.pad(x, (0, -len(x) % size), constant_values=np.nan).reshape(-1, size)

@@ -1,20 +1,22 @@
 """The model of a recording as NumPy arrays, which are cheap to take apart, and its hand-over to the library."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from scipy import special
 
-from jaxhmm.fit import fit_em
+from jaxhmm import HMM, Posterior, fit_em
 from jaxhmm.ion import events, starts
 from jaxhmm.ion.emission import Levels, previous
-from jaxhmm.models import HMM
 
 SLOTS = 8  # models are padded to a multiple of this many states, so that they share one compiled program
 SHORT = 2**19  # samples, beyond which that padding costs more than compiling
 WINDOW, MARGIN = 2**17, 2**12
 ITERATIONS = 4
 EDGE = 0.6  # rise times on either side of a transition, after which a step is within 2% of its end
+SKEWED = 0.85  # the spread on a level's far side, relative to its deviation, below which it is skewed
+SKEW_SAMPLES = 100  # independent ones, with fewer of which that cannot be told
 PER_LEVEL = ("mean", "deviation", "correlation")
 
 
@@ -24,8 +26,8 @@ class Chain(NamedTuple):
     mean: np.ndarray  # (L,)
     deviation: np.ndarray  # (L,)
     correlation: np.ndarray  # (L,)
-    transit: Any
-    width: Any
+    transit: float
+    width: float
     level: np.ndarray  # (K,) of each state
     transitions: np.ndarray  # (K, K)
     rise: float = 1.0  # the samples that a step takes
@@ -54,6 +56,20 @@ class Chain(NamedTuple):
     def mirrored(self) -> "Chain":
         """The chain of the negated current."""
         return self._replace(mean=-self.mean).take(np.arange(len(self.mean))[::-1])
+
+    def stretched(self, size: int) -> "Chain":
+        """The chain of the samples, given this one of their means over blocks of `size`.
+
+        It takes the noise as uncorrelated, so that a level is judged by its current.
+        """
+        if size == 1:
+            return self
+        stay = np.eye(len(self.level))
+        return self._replace(
+            correlation=np.zeros(len(self.mean)),
+            transitions=stay + (self.transitions - stay) / size,
+            rise=size * np.sqrt(max(self.rise**2 - 1, 1)),  # averaging over a block takes one block
+        )
 
     def model(self, slots: int = 1) -> HMM:
         """The HMM, started at equilibrium, with unreachable states added up to a multiple of `slots`."""
@@ -91,7 +107,7 @@ class Chain(NamedTuple):
         return np.concatenate(parts)
 
     @staticmethod
-    def _infer(model: HMM, episodes: Sequence[np.ndarray]) -> Any:
+    def _infer(model: HMM, episodes: Sequence[np.ndarray]) -> list[Posterior]:
         episodes = [y.astype(model.initial.dtype) for y in episodes]
         return model.posterior(episodes, inputs=[previous(y) for y in episodes])
 
@@ -134,7 +150,31 @@ class Chain(NamedTuple):
         )
         return fitted.take(np.argsort(fitted.mean))
 
-    def take(self, levels: Any) -> "Chain":
+    def at_peaks(self, y: np.ndarray, path: np.ndarray) -> "Chain":
+        """The chain with each level moved to the peak of its samples, where unresolved events have skewed them.
+
+        Events too brief for the filter only ever pull the current toward another level. They shift a level's mean and
+        widen its noise, but leave its peak, and the side of the peak that faces away from them.
+        """
+        mean, deviation = self.mean.copy(), self.deviation.copy()
+        if self.rise <= starts.FILTERED or len(mean) == 1:
+            return self
+        settled = events.interior(events.nearest(y, mean), self.edge) & ~np.isnan(y)
+        for k in range(len(mean)):
+            x = y[settled & (path == k)]
+            if len(x) < SKEW_SAMPLES * self.rise:
+                continue
+            peak, spread = np.median(x), deviation[k]
+            outward = -1 if k == 0 else 1 if k == len(mean) - 1 else np.sign(peak - x.mean()) or 1
+            for _ in range(20):  # mean shift, with a window that narrows to the noise
+                weights = np.exp(-0.5 * np.minimum((1.5 * (x - peak) / spread) ** 2, 100))
+                peak = weights @ x / weights.sum()
+                spread = max(np.median(abs(x - peak)[outward * (x - peak) >= 0]) / special.ndtri(0.75), starts.QUIETEST)
+            if spread < SKEWED * deviation[k] and (outward * (peak - mean[k]) > 0):
+                mean[k], deviation[k] = peak, spread
+        return self._replace(mean=mean, deviation=deviation).take(np.argsort(mean))
+
+    def take(self, levels: Sequence[int] | np.ndarray) -> "Chain":
         """These levels alone, in this order. Every move between levels stays possible."""
         states = np.concatenate([np.flatnonzero(self.level == k) for k in levels])
         level = self.members[np.ix_(states, levels)].argmax(1)
@@ -146,7 +186,7 @@ class Chain(NamedTuple):
             transitions=transitions / transitions.sum(1, keepdims=True),
         )
 
-    def merged(self, levels: Any) -> "Chain":
+    def merged(self, levels: Sequence[int] | np.ndarray) -> "Chain":
         """The chain with one state on each of these levels, and the same flux at equilibrium."""
         names = np.where(np.isin(self.level, levels), -1, np.arange(len(self.level)))
         kept, index = np.unique(np.stack([self.level, names], 1), axis=0, return_inverse=True)
@@ -166,7 +206,7 @@ class Chain(NamedTuple):
 
 
 def equilibrium(generator: np.ndarray) -> np.ndarray:
-    """The (K,) stationary law of a (K, K) matrix whose rows sum to 0, kept above 0."""
+    """The (K,) stationary distribution of a (K, K) matrix whose rows sum to 0, kept above 0."""
     size, scale = len(generator), max(abs(generator).max(), 1e-300)
-    law = np.linalg.lstsq(np.vstack([generator.T / scale, np.ones(size)]), np.eye(size + 1)[-1], rcond=None)[0]
-    return np.maximum(law, 1e-12) / np.maximum(law, 1e-12).sum()
+    shares = np.linalg.lstsq(np.vstack([generator.T / scale, np.ones(size)]), np.eye(size + 1)[-1], rcond=None)[0]
+    return np.maximum(shares, 1e-12) / np.maximum(shares, 1e-12).sum()

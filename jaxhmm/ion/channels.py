@@ -3,23 +3,51 @@
 import numpy as np
 from scipy import special
 
+from jaxhmm.ion import events
 from jaxhmm.ion.chain import Chain
+from jaxhmm.ion.gating import Gating
 
-NEAR_ZERO = 0.25  # of the step to the next level
+NEAR_ZERO = 0.15  # of the step to the next level
+OFTEN, HARDLY = 0.25, 0.05  # shares of the time for which one outer level must lie near zero, and the other may
 NOISIER = 1.15
+SIGNIFICANT = 4.0  # standard errors
 
 
-def closed_level(amplitudes: np.ndarray, noise: np.ndarray, occupancy: np.ndarray) -> tuple[int, str]:
-    """The lowest or the highest level, and why it is taken to be the closed one."""
-    ends = np.array([0, len(amplitudes) - 1])
+def closed_level(amplitudes: np.ndarray, drift: np.ndarray, gating: Gating) -> tuple[int | None, str]:
+    """The lowest or the highest level if the evidence shows it to be closed, or else None; and why.
+
+    A closed channel passes no current and adds no noise. How often a level is occupied is no evidence.
+    """
     if len(amplitudes) == 1:
         return 0, "it is the only one"
-    nearest = abs(amplitudes[ends]).argmin()
-    if abs(amplitudes[ends[nearest]]) < NEAR_ZERO * np.diff(amplitudes)[-nearest]:
-        return int(ends[nearest]), "it lies near zero current"
-    if noise[ends].max() > NOISIER * noise[ends].min() and occupancy[ends[noise[ends].argmin()]] > 0.01:
-        return int(ends[noise[ends].argmin()]), "it is the quieter of the outer levels"
-    return int(ends[occupancy[ends].argmax()]), "it is the more occupied of the outer levels, which is only a guess"
+    ends = [0, len(amplitudes) - 1]
+    near = [np.mean(abs(amplitudes[k] + drift) < NEAR_ZERO * step) for k, step in zip(ends, np.diff(amplitudes)[[0, -1]], strict=True)]
+    at_zero = ends[int(np.argmax(near))] if max(near) > OFTEN and min(near) < HARDLY else None
+    quieter = _quieter(gating, ends)
+    if at_zero is not None and quieter in (None, at_zero):
+        return at_zero, "it lies near zero current"
+    if quieter is None:
+        return None, "neither outer level lies near zero current or is clearly the quieter"
+    # A blocked pore is often noisier than an open one, and then the quieter level is the one that passes more current.
+    quiet, noisy = amplitudes[quieter], amplitudes[ends[1] - quieter]
+    if at_zero is not None or (quiet * noisy > 0 and abs(quiet) > abs(noisy)):
+        return None, "the quieter outer level is the one that passes more current"
+    return quieter, "it is the quieter of the outer levels"
+
+
+def _quieter(gating: Gating, ends: list[int]) -> int | None:
+    """The clearly quieter of the outer levels, judged on their far sides, which unresolved events do not reach."""
+    chain, y, path = gating.chain, np.concatenate(gating.episodes), np.concatenate(gating.paths)
+    settled = events.interior(path, 2 * chain.edge) & ~np.isnan(y)
+    spreads, variance = [], 0.0
+    for level, outward in zip(ends, (-1, 1), strict=True):
+        x, correlation = outward * y[settled & (path == level)], max(chain.correlation[level], 0)
+        if len(x) < 20:
+            return None
+        spreads.append(np.ptp(np.quantile(x, [0.6, 0.97])) + 1e-12)
+        variance += 3 * (1 + correlation) / (1 - correlation) / len(x)  # of that spread's logarithm
+    clear = abs(np.log(spreads[0] / spreads[1])) > max(np.log(NOISIER), SIGNIFICANT * np.sqrt(variance))
+    return ends[int(np.argmin(spreads))] if clear else None
 
 
 def equally_spaced(chain: Chain, channels: int) -> Chain:

@@ -35,6 +35,25 @@ def runs(x: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return starts, np.diff(starts, append=len(x)), x[starts]
 
 
+def means(y: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """The mean of `y` from each of `starts` to the next, without missing samples; NaN if all are missing."""
+    seen = ~np.isnan(y)
+    sums, counts = (np.add.reduceat(x, starts, dtype=float) for x in (np.where(seen, y, 0), seen))
+    return sums / np.where(counts > 0, counts, np.nan)
+
+
+def level_means(y: np.ndarray, path: np.ndarray, count: int) -> np.ndarray:
+    """(L,) the mean of `y` at each level, without missing samples; NaN for a level that has none."""
+    seen = ~np.isnan(y)
+    sums, counts = (np.bincount(path[seen], x, count) for x in (y[seen], None))
+    return sums / np.where(counts > 0, counts, np.nan)
+
+
+def nearest(y: np.ndarray, mean: np.ndarray) -> np.ndarray:
+    """The level, among the rising (L,) `mean`, to which each sample lies nearest."""
+    return np.searchsorted((mean[1:] + mean[:-1]) / 2, y)
+
+
 def with_gaps(path: np.ndarray, missing: np.ndarray, bridged: int) -> np.ndarray:
     """`path`, with `GAP` wherever more than `bridged` samples in a row are missing."""
     _, lengths, absent = runs(missing)
@@ -77,9 +96,7 @@ def table(paths: list[np.ndarray], currents: list[np.ndarray]) -> Events:
     parts = []
     for episode, (path, current) in enumerate(zip(paths, currents, strict=True)):
         starts, lengths, levels = runs(path)
-        sums, counts = (np.add.reduceat(x, starts, dtype=float) for x in (np.nan_to_num(current), ~np.isnan(current)))
-        known = np.pad(levels != GAP, 1)
-        amplitude = sums / np.where(counts > 0, counts, np.nan)
+        known, amplitude = np.pad(levels != GAP, 1), means(current, starts)
         columns = np.full(len(starts), episode), starts, lengths, levels, amplitude, known[:-2] & known[2:]
         parts.append([column[known[1:-1]] for column in columns])
     return Events(*map(np.concatenate, zip(*parts, strict=True)))

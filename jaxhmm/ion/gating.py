@@ -1,18 +1,19 @@
 """From an idealised recording to its rate constants: which likelihood to use, and at what resolution."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import numpy as np
 
-from jaxhmm.ion import events, kinetics, likelihoods, starts
+from jaxhmm.ion import adequacy, events, kinetics, likelihoods, sampling, starts
 from jaxhmm.ion.chain import Chain
 from jaxhmm.ion.emission import Levels, previous
-from jaxhmm.ion.kinetics import Rates
+from jaxhmm.ion.kinetics import Rates, Visits
 from jaxhmm.ion.scheme import Scheme
 
 MOST_STEPS = 6  # in a dead time: the likelihood's cost grows with their square
 HALF_AMPLITUDE = 0.54  # the pulse that just reaches it, in rise times of a Gaussian filter
+RARE = 0.1  # the share of the transitions that may be harder to see than the detection limit says
 
 
 class Gating(NamedTuple):
@@ -21,51 +22,86 @@ class Gating(NamedTuple):
     episodes: list[np.ndarray]
     paths: list[np.ndarray]  # before any dead time
     chain: Chain
+    limit: float  # the samples that a visit must last to be found half the time, against the filter and the noise
+
+    @classmethod
+    def of(cls, episodes: list[np.ndarray], chain: Chain) -> "Gating":
+        found = cls(episodes, chain.decode(episodes), chain, 0.0)
+        levels = events.runs(np.concatenate(found.paths))[2]
+        gaps = abs(np.diff(chain.mean[levels])) / np.maximum(chain.deviation[levels[1:]], chain.deviation[levels[:-1]])
+        # A visit is found when its evidence, gap**2 / 2 for each independent sample, pays for two transitions.
+        needed = 4 * np.log(found.dwell + 1) / max(np.quantile(gaps, RARE), 0.1) ** 2 if len(gaps) else 0
+        noise = needed + max(needed - 1, 0) * (chain.memory @ chain.occupancy - 1)
+        return found._replace(limit=float(np.hypot(HALF_AMPLITUDE * chain.rise, noise)))
+
+    def on_samples(self, y: np.ndarray, blocks: sampling.Blocks) -> "Gating":
+        """The gating of the (T,) samples `y`, given this one of their means over `blocks`."""
+        chain, cuts = self.chain.stretched(blocks.size), np.cumsum(blocks.lengths[:-1])
+        episodes, paths = np.split(y, cuts), np.split(blocks.repeat(np.concatenate(self.paths)), cuts)
+        if chain.rise > starts.FILTERED:
+            smooth = (sampling.running_mean(x, blocks.size // 2 | 1) for x in episodes)
+            paths = [sampling.at_half_amplitude(*x, chain.mean, chain.deviation, chain.rise) for x in zip(paths, smooth, strict=True)]
+            paths = [events.without_transits(path, chain.edge) for path in paths]
+        return Gating(episodes, paths, chain, self.limit * blocks.size)
 
     @property
     def dwell(self) -> float:
         """The mean length of a visit, in samples."""
         return sum(map(len, self.paths)) / (1 + sum(np.count_nonzero(np.diff(path)) for path in self.paths))
 
-    @property
-    def limit(self) -> float:
-        """The samples that a visit must last to be found half the time, against the filter and the noise."""
-        chain = self.chain
-        gaps = np.diff(chain.mean) / np.maximum(chain.deviation[1:], chain.deviation[:-1])
-        # A visit is found when its evidence, gap**2 / 2 for each independent sample, pays for two transitions.
-        needed = 4 * np.log(self.dwell + 1) / max(gaps.min(initial=np.inf), 0.1) ** 2
-        noise = needed + max(needed - 1, 0) * (chain.memory @ chain.occupancy - 1)
-        return float(np.hypot(HALF_AMPLITUDE * chain.rise, noise))
+    def noise(self) -> tuple[np.ndarray, np.ndarray]:
+        """The (L,) deviation and lag-1 autocorrelation of the samples that have settled on each level."""
+        chain, path = self.chain, np.concatenate(self.paths)
+        left = np.concatenate(self.episodes) - chain.mean[path]
+        settled = events.interior(path, chain.edge) & ~np.isnan(left)
+        pairs = np.flatnonzero(settled[1:] & settled[:-1])
+        terms = None, (left[pairs] ** 2 + left[pairs + 1] ** 2) / 2, left[pairs] * left[pairs + 1]
+        count, squares, products = (np.bincount(path[pairs], x, len(chain.mean)) for x in terms)
+        squares = squares + chain.deviation**2  # one more sample, for a level on which none settles
+        return np.sqrt(squares / (count + 1)), products / squares
 
     def with_gaps(self, paths: list[np.ndarray]) -> list[np.ndarray]:
         """`paths`, broken wherever enough samples are missing to hide a visit that could otherwise be seen."""
         bridged = int(np.ceil(self.limit))
         return [events.with_gaps(path, np.isnan(y), bridged) for path, y in zip(paths, self.episodes, strict=True)]
 
-    def rates(self, sample_rate: float, scheme: Scheme | None, channels: int, closed: int, dead: int) -> Rates:
+    def stretches(self, stride: int) -> list[np.ndarray]:
+        """The level of every `stride`-th sample, from each gap to the next."""
+        return [x[::stride] for path in self.with_gaps(self.paths) for x in events.stretches(path)]
+
+    def visits(self, stride: int, least: int) -> Visits:
+        return Visits.of(self.stretches(stride), len(self.chain.mean), least)
+
+    def rates(self, sample_rate: float, scheme: Scheme | None, channels: int, closed: int | None, dead: int) -> Rates:
         """Fit the samples if nothing blurs them; and otherwise the visits, allowing for those that are missed."""
-        count = len(self.chain.mean)
-        stride, least = self._resolution(dead)
-        paths = [x[::stride] for path in self.with_gaps(self.paths) for x in events.stretches(path)]
-        visits = kinetics.Visits.of(paths, count, least)
+        count, resolved = len(self.chain.mean), self._resolution(dead)
+        stride, least = (1, 1) if self.chain.rise <= starts.FILTERED and dead <= 1 else resolved
+        visits = self.visits(stride, least)
         nothing = Rates((), np.zeros(0), np.zeros(0), np.zeros((count, count)), np.arange(count), 0.0)
         if not visits.jumps.any():
             return nothing
         chosen = scheme or kinetics.suggest(visits, closed, least)
         level = chosen.patch(channels)[0]
         if least > 1:
-            likelihood = likelihoods.of_visits(paths, level, least)
+            likelihood = likelihoods.of_visits(self.stretches(stride), level, least)
         else:
             emissions = self.chain.merged(range(count)).model().emissions
             likelihood = likelihoods.of_samples([_scores(emissions, y, previous(y)) for y in self.episodes], level)
         if likelihood is None:
             return nothing
         chosen, value, errors = kinetics.fit(likelihood, chosen, channels, visits, given=scheme is not None)
-        value = value * sample_rate / stride
-        moves = tuple((chosen.names[i], chosen.names[j]) for i, j in chosen.moves)
+        value = value / stride
         generator = np.tensordot(value, chosen.patch(channels)[1], 1)
-        dead_time = (least - 0.5) * stride / sample_rate if least > 1 else 0.0
-        return Rates(moves, value, value * errors, generator, level, dead_time)
+        misfit, widening = adequacy.check(self.stretches(resolved[0]), generator * resolved[0], level, resolved[1])
+        return Rates(
+            moves=tuple((chosen.names[i], chosen.names[j]) for i, j in chosen.moves),
+            value=value * sample_rate,
+            error=value * sample_rate * errors * (np.nan if misfit else widening),
+            generator=generator * sample_rate,
+            level=level,
+            dead_time=(least - 0.5) * stride / sample_rate if least > 1 else 0.0,
+            misfit=misfit,
+        )
 
     def _resolution(self, dead: int) -> tuple[int, int]:
         """The stride at which to read the path, and the steps that a visit must last.
@@ -73,10 +109,8 @@ class Gating(NamedTuple):
         Sampling misses a visit of u < stride samples with chance 1 - u / stride: as many in all as the
         idealisation misses, if the stride is twice its limit. Visits of two such steps are all found.
         """
-        if self.chain.rise <= starts.FILTERED and dead <= 1:
-            return 1, 1
         stride = max(round(2 * self.limit), -(-dead // MOST_STEPS), 1)
         return stride, max(2, -(-dead // stride))
 
 
-_scores: Any = eqx.filter_jit(Levels.scores)
+_scores = eqx.filter_jit(Levels.scores)

@@ -1,6 +1,7 @@
 """Rate constants by maximum likelihood, with errors from its curvature."""
 
 import itertools
+import string
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from jaxhmm.ion.chain import equilibrium
 from jaxhmm.ion.likelihoods import Likelihood
 from jaxhmm.ion.scheme import Scheme
 
-MAX_COMPONENTS = 3  # of a level's dwell times, without a scheme
+MAX_COMPONENTS = 5  # of a level's dwell times, without a scheme
 RESTARTS = 3
 FASTEST, SLOWEST = 10.0, 1e-10  # rates per step
 UNDETERMINED = 3.0  # the error of a log rate beyond which none is stated
@@ -25,10 +26,12 @@ class Rates(NamedTuple):
     Attributes:
         moves: P pairs of names, from and to.
         value: (P,) in 1/s.
-        error: (P,) standard errors, in 1/s; infinite for a rate that the data do not determine.
+        error: (P,) standard errors, in 1/s; infinite for a rate that the data do not determine, and NaN for all if
+            the scheme does not fit.
         generator: (K, K) in 1/s, of all the channels together.
         level: (K,) of each of those states.
         dead_time: Visits shorter than this many seconds were treated as missed. 0 if the samples were fitted.
+        misfit: The levels whose dwell times the scheme fails to predict.
     """
 
     moves: tuple[tuple[str, str], ...]
@@ -37,6 +40,7 @@ class Rates(NamedTuple):
     generator: np.ndarray
     level: np.ndarray
     dead_time: float
+    misfit: tuple[int, ...] = ()
 
     @property
     def interval(self) -> np.ndarray:
@@ -60,25 +64,24 @@ class Visits(NamedTuple):
         return cls([np.maximum(lengths[level == k] - least, 0) for k in range(levels)], jumps, int(lengths.sum()))
 
 
-def suggest(visits: Visits, closed: int, least: int) -> Scheme:
+def suggest(visits: Visits, closed: int | None, least: int) -> Scheme:
     """A scheme for a user who gave none.
 
-    Each of two levels gets a state for each exponential in its dwell times, joined to all those of the other:
-    any scheme with those states is equivalent to such a one. More levels get one state each, joined to their
-    neighbours, and to levels that they reach directly more often than quick successive steps would explain.
+    Each level gets a state for each exponential in its dwell times. Those are joined to all the states of the
+    neighbouring levels, and of levels that are reached directly more often than quick successive steps would
+    explain. For two levels, any scheme with those states is equivalent to this one.
     """
-    count = len(visits.lengths)
-    if count == 2:
-        sizes = [_best_mixture(x) for x in visits.lengths]
-        level = np.repeat([0, 1], sizes)
-        names = [
-            ("C" if k == closed else "O") + (str(i + 1) if n > 1 else "") for k, n in enumerate(sizes) for i in range(n)
-        ]
-        return Scheme(tuple(names), level, np.argwhere(level[:, None] != level))
-    level = np.arange(count)
+    count, sizes = len(visits.lengths), [_components(x) for x in visits.lengths]
     leaving = visits.jumps / np.array([[(x + least).sum() + 1] for x in visits.lengths])
     direct = visits.jumps > 2 * least * visits.jumps @ leaving + 2
-    return Scheme(tuple(f"L{k}" for k in level), level, np.argwhere((abs(level[:, None] - level) == 1) | direct))
+    np.fill_diagonal(direct, False)
+    joined = direct | (abs(np.arange(count)[:, None] - np.arange(count)) == 1)
+    if count == 2 and closed is not None:
+        names = ["OC"[k == closed] + str(i + 1) * (n > 1) for k, n in enumerate(sizes) for i in range(n)]
+    else:
+        names = [f"L{k}" + string.ascii_lowercase[i] * (n > 1) for k, n in enumerate(sizes) for i in range(n)]
+    level = np.repeat(np.arange(count), sizes)
+    return Scheme(tuple(names), level, np.argwhere(joined[np.ix_(level, level)]))
 
 
 def fit(
@@ -126,7 +129,7 @@ def _start(scheme: Scheme, channels: int, visits: Visits) -> np.ndarray:
 
 
 def _mixture(lengths: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray, float]:
-    """The rising means, the weights and the log-likelihood of a mixture of geometric laws on 0, 1, ..."""
+    """The rising means, the weights and the log-likelihood of a mixture of geometric distributions on 0, 1, ..."""
     values, counts = np.unique(lengths if len(lengths) else [0], return_counts=True)
     ends = np.quantile(np.repeat(values, counts), [0.2, 0.995]) + 0.5
     means, weights = np.geomspace(ends[0], ends[1] + 0.5, size), np.full(size, 1 / size)
@@ -138,9 +141,14 @@ def _mixture(lengths: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray, fl
     return np.sort(means), weights[means.argsort()], float(total @ counts)
 
 
-def _best_mixture(lengths: np.ndarray) -> int:
-    price = 2 + np.log(len(lengths) + 1)
-    return max(range(1, MAX_COMPONENTS + 1), key=lambda size: _mixture(lengths, size)[2] - price * size)
+def _components(lengths: np.ndarray) -> int:
+    """How many exponentials the dwell times of a level need."""
+    price, best = 2 + np.log(len(lengths) + 1), _mixture(lengths, 1)[2]
+    for size in range(1, MAX_COMPONENTS):
+        if (found := _mixture(lengths, size + 1)[2]) < best + price:
+            return size
+        best = found
+    return MAX_COMPONENTS
 
 
 def _jumps(basis: np.ndarray, rates: np.ndarray, steps: int) -> np.ndarray:

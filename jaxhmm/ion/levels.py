@@ -1,79 +1,249 @@
 """Levels and baseline, estimated together by turns."""
 
+import dataclasses
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxhmm.ion import baseline, search, starts
+from jaxhmm.ion import baseline, events, faults, jumps, sampling, search, starts, sweeps
 from jaxhmm.ion.chain import Chain
+from jaxhmm.ion.sampling import Blocks
 
 PIECE = 2**13
 SOUGHT, REFINED = 16, 128  # the pieces of a long recording on which levels are sought, and then refined
 GLIMPSE = 5e-4  # seconds in which the hum hardly changes
 ROUNDS = 3
 SETTLED, UPSET = 0.03, 0.4  # changes of the baseline, in deviations of the noise
+STRAINED = 1.5  # times the noise from sample to sample, beyond which a level may be covering for a missing one
+ANY_NUMBER = range(1, search.MAX_LEVELS + 1)
 
 
 class Decomposition(NamedTuple):
-    """A recording as levels, drift and hum. The episodes lie end to end."""
+    """A recording of T samples as levels and baseline, in its own units. The episodes lie end to end."""
 
-    chain: Chain
-    drift: np.ndarray  # (T,)
+    chain: Chain  # of the means over `blocks`, less the baseline and `centre`, divided by `scale`
+    blocks: Blocks
+    centre: float
+    scale: float
+    drift: np.ndarray  # (T,) all of the baseline but the hum
     hum: np.ndarray  # (T,)
-    mains: baseline.Mains | None
+    mains: float | None  # Hz
+    transient: float  # the span of the part of `drift` that every episode shares
+    jumps: dict[int, float]  # the size of each, by its sample
+    faulty: np.ndarray  # (T,) the samples that are set aside
+    blurred: np.ndarray  # (T,) those on the edge of a jump
 
 
 def decompose(
     y: np.ndarray, cuts: np.ndarray, sample_rate: float, levels: range, drifting: bool, humming: bool
 ) -> Decomposition:
-    """Find the levels and the baseline of a standardised recording (T,), whose later episodes start at `cuts`."""
+    """Find the levels and the baseline of a recording (T,), whose later episodes start at `cuts`."""
+    shared = sweeps.first_estimate(y, cuts) if drifting else np.zeros(len(y))
+    spiked = faults.spikes(y - shared)
+    y, centre, scale = _standardised(np.where(spiked, np.nan, y - shared))
+    mains, hum = _first_hum(y, cuts, sample_rate)
+    lengths, size = np.diff([0, *cuts, len(y)]), sampling.block_size(y - hum)
+    mains, hum = (mains, hum) if humming else (None, np.zeros(len(y)))
 
-    def fit_hum(residual: np.ndarray) -> tuple[baseline.Mains | None, np.ndarray]:
-        episodes = np.split(residual, cuts)
-        mains = baseline.find_mains(episodes, sample_rate) if humming else None
-        return mains, np.concatenate([baseline.hum(x, sample_rate, mains) for x in episodes])
+    def fitted(blocks: Blocks) -> _Fit:
+        fit = _Fit(blocks.means(y), blocks.cuts, sample_rate / blocks.size, levels, drifting, blocks.means(hum), mains)
+        fit.start(blocks.means(spiked) > 0)
+        return fit
 
-    tame = np.clip(y, *np.nanquantile(y, [1e-4, 1 - 1e-4], method="nearest"))
-    mains, hum = fit_hum(tame)
-    if humming and len(y) > (size := max(int(sample_rate * GLIMPSE), 1)) * 100:
-        # Gating at about the mains' frequency hides them in the spectrum, and extra levels would then trace the hum.
-        other = fit_hum(starts.without_steps(tame, size))
-        if starts.is_sharper(tame - other[1], tame - hum, size):
-            mains, hum = other
-    rise = starts.rise_time(tame - hum)
-    survey = starts.survey(y - hum, cuts, sample_rate, rise, drifting)
-    drift = survey.drift
-    spans = _excerpt(y - hum - drift, cuts, SOUGHT)
+    fit = fitted(blocks := Blocks(lengths, size))
+    if fit.chain.rise > 2 * sampling.RISE:  # noise added after the filter hid it, but the channel's steps show it
+        fit = fitted(blocks := Blocks(lengths, round(size * fit.chain.rise / sampling.RISE)))
+    fit.refine(humming, sharing=bool(shared.any()))
 
-    def excerpt() -> list[np.ndarray]:
-        return [y[span] - hum[span] - drift[span] for span in spans]
+    drift, hum = blocks.interpolate(fit.drift + fit.shared), blocks.interpolate(fit.hum)
+    moves = {int(blocks.starts[at]): float(scale * size) for at, size in fit.jump_sizes().items()}
+    drift = shared + scale * drift
+    return Decomposition(
+        chain=fit.chain if scale > 0 else fit.chain.mirrored(),
+        blocks=blocks,
+        centre=centre + drift.mean(),
+        scale=abs(scale),
+        drift=drift - drift.mean(),
+        hum=scale * hum,
+        mains=fit.mains.frequency if fit.mains else None,
+        transient=float(np.ptp(shared + scale * blocks.interpolate(fit.shared))),
+        jumps=moves,
+        faulty=spiked | blocks.repeat(fit.faulty),
+        blurred=blocks.repeat(fit.blurred),
+    )
 
-    chain, searched = search.search(excerpt(), survey, rise, levels), hum + drift
-    for turn in range(ROUNDS if drifting or humming else 0):
-        before, noise = hum + drift, np.median(chain.deviation)
-        ideal, path = chain.expected(np.split(y - before, cuts))
+
+@dataclasses.dataclass
+class _Fit:
+    """The estimates so far for a standardised recording (T,), in which a step takes a few samples at most."""
+
+    y: np.ndarray
+    cuts: np.ndarray
+    sample_rate: float
+    levels: range
+    drifting: bool
+    hum: np.ndarray
+    mains: baseline.Mains | None
+    jumps: set[int] = dataclasses.field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self.rise = starts.rise_time(_tamed(self.y) - self.hum)
+        self.drift, self.shared = np.zeros((2, len(self.y)))
+        self.faulty, self.blurred = np.zeros((2, len(self.y)), bool)
+
+    def start(self, spiked: np.ndarray) -> None:
+        """Find the levels. Where jumps or faults account for some of them, mend those and look again."""
+        moves = np.zeros(len(self.y))
+        for turn in range(ROUNDS + 1):
+            self.drift = moves
+            survey = starts.survey(self.corrected(), self.cuts, self.sample_rate, self.rise, self.drifting)
+            self.drift = moves + survey.drift
+            self._search(survey)
+            if turn == ROUNDS:
+                break
+            y, chain, path = self.corrected(), self.chain, self.path
+            if self.levels != ANY_NUMBER and self._is_strained(spiked):
+                chain = search.search(self._excerpt(), survey, self.rise, ANY_NUMBER)
+                path = np.concatenate(chain.decode(np.split(y, self.cuts)))
+            doubting = self.levels == ANY_NUMBER or len(chain.mean) > self.levels[-1]
+            found = jumps.in_levels(y, path, chain.deviation) if doubting and self.drifting else {}
+            for at, size in found.items():
+                moves[at:] += size
+                self._add_jump(at)
+            if not found:
+                if not (faulty := faults.stretches(y, path, chain, spiked, doubting) & ~np.isnan(y)).any():
+                    break
+                self.faulty |= faulty
+
+    def refine(self, humming: bool, sharing: bool) -> None:
+        """Fit the baseline to what the levels leave, and the levels to what the baseline leaves."""
+        searched = self.baseline()
+        for turn in range(ROUNDS if self.drifting or humming else 0):
+            before, noise = self.baseline(), np.median(self.chain.deviation)
+            self._fit_baseline(humming, sharing)
+            if turn < ROUNDS - 1 and np.std(self.baseline() - searched) > UPSET * noise:
+                searched = self.baseline()
+                self._search(starts.survey(self.corrected(), self.cuts, self.sample_rate, self.rise, False))
+                continue
+            self.chain = self.chain.refit(self._excerpt(), [self.path[span] for span in self.spans], self.rise)
+            if turn == ROUNDS - 1 or np.std(self.baseline() - before) < SETTLED * noise:
+                break
+            self._decode()
+        chain = self.chain.simplest(self._excerpt())
+        if len(self.y) > 4 * PIECE * SOUGHT:
+            self.spans = _excerpt(self.corrected(), self.cuts, REFINED)
+        excerpt = self._excerpt()
+        paths = chain.decode(excerpt)
+        self.chain = chain.refit(excerpt, paths, self.rise).at_peaks(np.concatenate(excerpt), np.concatenate(paths))
+
+    def baseline(self) -> np.ndarray:
+        return self.drift + self.hum + self.shared
+
+    def corrected(self) -> np.ndarray:
+        """The current less its baseline, with NaN for the samples that cannot be used."""
+        return np.where(self.faulty | self.blurred, np.nan, self.y - self.baseline())
+
+    def jump_sizes(self) -> dict[int, float]:
+        """Those within an episode that still stand out of the noise."""
+        sizes = {at: float(self.drift[at] - self.drift[at - 1]) for at in sorted(self.jumps - set(self.cuts))}
+        return {at: size for at, size in sizes.items() if abs(size) > self.chain.deviation.min()}
+
+    def _excerpt(self) -> list[np.ndarray]:
+        y = self.corrected()
+        return [y[span] for span in self.spans]
+
+    def _search(self, survey: starts.Survey) -> None:
+        self.spans = _excerpt(self.corrected(), self.cuts, SOUGHT)
+        self.chain = search.search(self._excerpt(), survey, self.rise, self.levels)
+        self._decode()
+
+    def _decode(self) -> None:
+        self.ideal, self.path = self.chain.expected(np.split(self.corrected(), self.cuts))
+
+    def _add_jump(self, at: int) -> None:
+        """The filter spreads a jump as it does a step, so the samples around it belong to neither side."""
+        reach = int(np.ceil(self.chain.rise))
+        self.jumps.add(at)
+        self.blurred[max(at - reach, 0) : at + reach] = True
+
+    def _is_strained(self, spiked: np.ndarray) -> bool:
+        """Whether the number of levels that was asked for may leave jumps or faults unexplained."""
+        y, lag = self.corrected(), int(np.ceil(2 * self.chain.rise))
+        wide = self.chain.deviation.max() > STRAINED * starts.noise(y, lag)
+        return bool(wide or faults.stretches(y, self.path, self.chain, spiked, False).any())
+
+    def _fit_baseline(self, humming: bool, sharing: bool) -> None:
+        chain, path = self.chain, self.path
         reach = 4 * chain.deviation.max()
-        residual = before + np.clip(y - before - ideal, -reach, reach)
-        mains, hum = fit_hum(residual - drift)
-        if drifting:
-            drift = np.concatenate([baseline.drift(x, sample_rate) for x in np.split(residual - hum, cuts)])
-            chain, drift = chain._replace(mean=chain.mean + drift.mean()), drift - drift.mean()
-        if turn < ROUNDS - 1 and np.std(hum + drift - searched) > UPSET * noise:
-            survey, searched = starts.survey(y - hum - drift, cuts, sample_rate, rise, False), hum + drift
-            chain = search.search(excerpt(), survey, rise, levels)
-            continue
-        chain = chain.refit(excerpt(), [path[span] for span in spans], rise)
-        if np.std(hum + drift - before) < SETTLED * noise:
-            break
-    chain = chain.simplest(excerpt())
-    if len(y) > 4 * PIECE * SOUGHT:
-        spans = _excerpt(y - hum - drift, cuts, REFINED)
-    chain = chain.refit(excerpt(), chain.decode(excerpt()), rise)
-    return Decomposition(chain, drift, hum, mains)
+        left = np.clip(self.corrected() - self.ideal, -reach, reach)
+        if humming:
+            left += self.hum
+            self.mains, self.hum = _hum(left, self.cuts, self.sample_rate)
+            left -= self.hum
+        if not self.drifting:
+            return
+        # The edges of steps, and a level with slow noise of its own, say little about the baseline.
+        precision = (1 - chain.correlation) / (1 + chain.correlation) / chain.deviation**2
+        weights = np.where(np.isnan(left), 0, precision[path] * (events.interior(path, chain.edge) + 1e-3))
+        # Unresolved events pull a level's mean toward the others, which would pass for drift wherever it is in use.
+        sums, totals = (np.bincount(path, x, len(precision)) for x in (weights * np.nan_to_num(left), weights))
+        left -= (sums / np.maximum(totals, 1e-300) - sums.sum() / totals.sum())[path]
+        if sharing:
+            left += self.shared
+            self.shared = sweeps.shared(left, self.cuts, chain.rise)
+            left -= self.shared
+        left += self.drift
+        for span in self._pieces():
+            for at in jumps.in_residual(left[span], weights[span], self.sample_rate, np.median(chain.deviation)):
+                self._add_jump(span.start + at)
+        drift = np.concatenate([baseline.drift(left[span], self.sample_rate, weights[span]) for span in self._pieces()])
+        self.chain, self.drift = chain._replace(mean=chain.mean + drift.mean()), drift - drift.mean()
+
+    def _pieces(self) -> list[slice]:
+        """The stretches within which the baseline is smooth."""
+        edges = sorted({0, *self.cuts.tolist(), *self.jumps, len(self.y)})
+        return list(map(slice, edges[:-1], edges[1:]))
+
+
+def _standardised(y: np.ndarray) -> tuple[np.ndarray, float, float]:
+    """`y` with mean 0, variance 1 and a positive skew; its centre; and its scale, which is negative for a flip.
+
+    With these taken out, the fit sees the same numbers whatever the units, the offset and the polarity.
+    """
+    low, high = np.nanmin(y), np.nanmax(y)
+    if low == high:
+        return y - low, low, 1e-6 * (abs(low) or 1)
+    unit = (y - low) / (high - low)
+    centre, scale = np.nanmean(unit), np.nanstd(unit)
+    unit = (unit - centre) / scale
+    sign = 1 if np.nansum(unit * unit * unit) > 0 else -1
+    return sign * unit, low + centre * (high - low), sign * scale * (high - low)
+
+
+def _tamed(y: np.ndarray) -> np.ndarray:
+    return np.clip(y, *np.nanquantile(y, [1e-4, 1 - 1e-4], method="nearest"))
+
+
+def _hum(residual: np.ndarray, cuts: np.ndarray, sample_rate: float) -> tuple[baseline.Mains | None, np.ndarray]:
+    episodes = np.split(residual, cuts)
+    mains = baseline.find_mains(episodes, sample_rate)
+    return mains, np.concatenate([baseline.hum(x, sample_rate, mains) for x in episodes])
+
+
+def _first_hum(y: np.ndarray, cuts: np.ndarray, sample_rate: float) -> tuple[baseline.Mains | None, np.ndarray]:
+    """The hum before any levels are known."""
+    y = _tamed(y)
+    found = _hum(y, cuts, sample_rate)
+    if len(y) > (size := max(int(sample_rate * GLIMPSE), 1)) * 100:
+        # Gating at about the mains' frequency hides them in the spectrum, and extra levels would then trace the hum.
+        other = _hum(starts.without_steps(y, size), cuts, sample_rate)
+        if starts.is_sharper(y - other[1], y - found[1], size):
+            return other
+    return found
 
 
 def _excerpt(y: np.ndarray, cuts: np.ndarray, pieces: int) -> list[slice]:
-    """All of a short recording. Of a long one, evenly spread pieces and those that reach farthest up and down."""
+    """All of a short recording. Of a long one, the widest piece of each part, and those that reach farthest."""
     episodes = list(zip([0, *cuts], [*cuts, len(y)], strict=True))
     if len(y) <= PIECE * pieces:
         return [slice(*episode) for episode in episodes]
@@ -83,9 +253,10 @@ def _excerpt(y: np.ndarray, cuts: np.ndarray, pieces: int) -> list[slice]:
         for start, stop in episodes
         for i in range(start, stop, PIECE)
     ]
+    wanted = pieces * PIECE * len(spans) // len(y)
     spans = [span for span in spans if not np.isnan(y[span]).all()]
-    wanted = min(pieces * PIECE * len(spans) // len(y), len(spans))
     low, high = np.array([np.nanquantile(y[span], [0.001, 0.999]) for span in spans]).T
-    spread = np.linspace(0, len(spans) - 1, max(wanted - 4, 1)).astype(int)
-    chosen = dict.fromkeys([*low.argsort()[:2], *high.argsort()[-2:], *spread, *range(len(spans))])
-    return [spans[i] for i in sorted(list(chosen)[:wanted])]
+    parts = np.array_split(np.arange(len(spans)), np.clip(wanted - 4, 1, len(spans)))
+    widest = [part[(high - low)[part].argmax()] for part in parts]
+    chosen = dict.fromkeys([*low.argsort()[:2], *high.argsort()[-2:], *widest, *range(len(spans))])
+    return [spans[i] for i in sorted(list(chosen)[: max(wanted, 1)])]

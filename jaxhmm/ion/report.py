@@ -1,21 +1,22 @@
 """An idealisation as files: tables, QuB's dwell times, the model, a figure and a summary in words."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from jaxhmm import store
+from jaxhmm import save
 from jaxhmm.files import PathLike, atomic
 from jaxhmm.ion.formats.source import PICOAMPERES
-from jaxhmm.ion.idealization import Idealization
+from jaxhmm.ion.result import Idealization
 
-FILES = ("report.txt", "events.csv", "events.dwt", "levels.csv", "rates.csv", "path.npy", "model.jaxhmm", "figure.png")
+LISTED = 8  # jumps or stretches in the summary
+FILES = ("report.txt", "events.csv", "events.dwt", "levels.csv", "rates.csv", "baseline.csv", "path.npy", "model.jaxhmm", "figure.png")
 
 
-def write(result: Idealization, folder: PathLike, *, unit: str = "", title: str = "", numbers: Any = None) -> str:
+def write(result: Idealization, folder: PathLike, *, unit: str = "", title: str = "", numbers: ArrayLike | None = None) -> str:
     """Write the results into `folder`, and return the text of its `report.txt`.
 
     Args:
@@ -25,8 +26,8 @@ def write(result: Idealization, folder: PathLike, *, unit: str = "", title: str 
     """
     from jaxhmm.ion.plot import figure
 
-    numbers = np.arange(1, len(result.episodes(result.path)) + 2) if numbers is None else np.asarray(numbers)
-    text, drawing = summary(result, unit, title), figure(result, unit=unit, title=title)
+    numbers = _numbers(result, numbers)
+    text, drawing = summary(result, unit, title, numbers), figure(result, unit=unit, title=title)
     os.makedirs(folder, exist_ok=True)
     for name, lines in {
         "report.txt": [text],
@@ -34,32 +35,25 @@ def write(result: Idealization, folder: PathLike, *, unit: str = "", title: str 
         "events.dwt": _dwt(result, PICOAMPERES.get(unit, 1.0)),
         "levels.csv": _levels(result),
         "rates.csv": _rates(result),
+        "baseline.csv": _baseline(result, numbers),
     }.items():
         with atomic(Path(folder, name)) as draft, draft.open("w", encoding="utf-8", newline="") as file:
             file.writelines(lines)
     with atomic(Path(folder, "path.npy")) as draft:
         np.save(draft, np.concatenate(result.episodes(result.path)).astype(np.int8))
     extra = {"sample_rate": result.sample_rate, "unit": unit, "closed": result.closed}
-    store.save(Path(folder, "model.jaxhmm"), result.model, extra=extra)
+    save(Path(folder, "model.jaxhmm"), result.model, extra=extra)
     with atomic(Path(folder, "figure.png")) as draft:
         drawing.savefig(draft, dpi=110)
     return text
 
 
-def summary(result: Idealization, unit: str = "", title: str = "") -> str:
-    """What was found and what was assumed, in a few lines."""
-    episodes, rates = result.episodes(result.current), result.rates
-    samples, missing = sum(map(len, episodes)), sum(int(np.isnan(y).sum()) for y in episodes)
-    drift, hum = (np.concatenate(result.episodes(x)) for x in (result.drift, result.hum))
+def summary(result: Idealization, unit: str = "", title: str = "", numbers: ArrayLike | None = None) -> str:
+    """What was found and what was assumed, in a few lines. The arguments are those of `write`."""
     suffix = f" {unit}" if unit else ""
     lines = [
         *([title] if title else []),
-        f"{samples} samples at {result.sample_rate:g} Hz in {len(episodes)} episode(s), {missing} missing"
-        + (f", and {result.artefacts} far from every level that are taken as missing" if result.artefacts else ""),
-        f"Drift: {np.ptp(drift):.3g}{suffix} from lowest to highest",
-        f"Hum: {hum.std():.3g}{suffix} rms at {result.mains:.2f} Hz and its harmonics" if result.mains else "Hum: none",
-        f"Rise time: {result.rise_time * 1e3:.3g} ms",
-        f"Limit of detection: events of {result.detection_limit * 1e3:.2g} ms",
+        *_about_the_recording(result, suffix, _numbers(result, numbers)),
         "",
         f"{'Level':>5} {'Current' + suffix:>13} {'Noise':>10} {'Lag-1':>6}  Occupancy   Events  Mean dwell, ms",
         *("{:5d} {:13.5g} {:10.3g} {:6.2f} {:10.4f} {:8d} {:15.4g}".format(*row) for row in _level_rows(result)),
@@ -67,25 +61,71 @@ def summary(result: Idealization, unit: str = "", title: str = "") -> str:
     ]
     if len(result.amplitudes) == 1:
         return "\n".join([*lines, "There is one level, so no open probability and no rates.", ""])
-    lines += [
-        f"Level {result.closed} is taken as closed: {result.closed_reason}.",
-        f"Open probability: {result.open_probability:.4f}" + (" for each channel" if result.channels else ""),
-        "",
-    ]
+    if result.closed is None:
+        lines += [
+            f"The recording does not tell which level is closed: {result.closed_reason}.",
+            "So no open probability is stated. --closed lowest or --closed highest settles it.",
+        ]
+    else:
+        lines += [
+            f"Level {result.closed} is taken as closed: {result.closed_reason}.",
+            f"Open probability: {result.open_probability:.4f}" + (" for each channel" if result.channels else ""),
+        ]
+    return "\n".join([*lines, "", *_about_the_rates(result), ""])
+
+
+def _about_the_recording(result: Idealization, suffix: str, numbers: np.ndarray) -> Iterator[str]:
+    episodes = result.episodes(result.current)
+    samples, missing = sum(map(len, episodes)), sum(int(np.isnan(y).sum()) for y in episodes)
+    drift, hum = (np.concatenate(result.episodes(x)) for x in (result.drift, result.hum))
+    places = [f" of episode {number}" if len(episodes) > 1 else "" for number in numbers]
+    window = f" from {result.start:g} s on" if result.start else ""
+    yield f"{samples} samples at {result.sample_rate:g} Hz in {len(episodes)} episode(s){window}, {missing} missing"
+    if result.set_aside:
+        seconds = sum(x.stop - x.start for x in result.set_aside)
+        yield f"Set aside: {seconds:.4g} s, which is {seconds * result.sample_rate / samples:.2%} of the recording"
+        reasons = "the current keeps to none of the channel's levels", "you excluded it"
+        yield from _listed([f"{a:.6g} to {b:.6g} s{places[i]}: {reasons[asked]}" for i, a, b, asked in result.set_aside])
+    yield f"Drift: {np.ptp(drift):.3g}{suffix} from lowest to highest"
+    if result.transient:
+        yield f"  {result.transient:.3g}{suffix} is a leak and transient that all the episodes share"
+    yield from _listed([f"a jump of {size:+.3g}{suffix} at {time:.6g} s{places[i]}" for i, time, size in result.jumps])
+    if any((abs(abs(jump.size) - np.diff(result.amplitudes)) < result.noise.min()).any() for jump in result.jumps):
+        yield "  A jump of one step could also be a second channel that stays open; --levels keeps it as a level."
+    yield f"Hum: {hum.std():.3g}{suffix} rms at {result.mains:.2f} Hz and its harmonics" if result.mains else "Hum: none"
+    yield f"Rise time: {result.rise_time * 1e3:.3g} ms"
+    yield f"Limit of detection: events of {result.detection_limit * 1e3:.2g} ms"
+
+
+def _about_the_rates(result: Idealization) -> Iterator[str]:
+    rates = result.rates
     if not rates.moves:
-        return "\n".join([*lines, "No transitions were resolved, so there are no rates.", ""])
-    lines.append(f"{'Move':10} {'Rate, 1/s':>10} {'Error':>10}  95% interval")
+        yield "No transitions were resolved, so there are no rates."
+        return
+    if rates.misfit:
+        yield f"The scheme does not fit the dwell times at level {', '.join(map(str, rates.misfit))}; see figure.png."
+        yield "So these rates are only the nearest that it can come, and have no errors or intervals."
+    yield f"{'Move':10} {'Rate, 1/s':>10}" + ("" if rates.misfit else f" {'Error':>10}  95% interval")
     for (source, target), value, error, (low, high) in zip(*rates[:3], rates.interval, strict=True):
-        spread = f"{error:10.3g}  {low:.4g} to {high:.4g}" if np.isfinite(error) else "  not determined by these data"
-        lines.append(f"{source + ' -> ' + target:10} {value:10.4g} {spread}")
+        spread = f" {error:10.3g}  {low:.4g} to {high:.4g}" if np.isfinite(error) else "   not determined by these data"
+        yield f"{source + ' -> ' + target:10} {value:10.4g}{'' if rates.misfit else spread}"
     missed = f"the events, allowing for those under {rates.dead_time * 1e3:.3g} ms being missed"
-    lines.append(f"The rates are fitted to {missed if rates.dead_time else 'the samples'}.")
+    yield f"The rates are fitted to {missed if rates.dead_time else 'the samples'}."
     if result.semi_markov:
-        lines.append("They are those of the nearest Markov scheme; the saved model holds the dwell times' laws.")
-    return "\n".join([*lines, ""])
+        yield "They are those of the nearest Markov scheme; the saved model holds the dwell times' distributions."
 
 
-def _level_rows(result: Idealization) -> Iterator[tuple[Any, ...]]:
+def _listed(items: Sequence[str]) -> Iterator[str]:
+    yield from (f"  {item}" for item in items[:LISTED])
+    if len(items) > LISTED:
+        yield f"  and {len(items) - LISTED} more, in baseline.csv"
+
+
+def _numbers(result: Idealization, numbers: ArrayLike | None) -> np.ndarray:
+    return np.arange(len(result.episodes(result.path))) + 1 if numbers is None else np.asarray(numbers)
+
+
+def _level_rows(result: Idealization) -> Iterator[tuple[float, ...]]:
     found, count = result.events, len(result.amplitudes)
     whole, time = (np.bincount(found.level, found.complete * x, count) for x in (1, found.length))
     dwell = 1e3 * time / np.where(whole, whole, np.nan) / result.sample_rate
@@ -97,7 +137,7 @@ def _level_rows(result: Idealization) -> Iterator[tuple[Any, ...]]:
 def _levels(result: Idealization) -> Iterator[str]:
     yield "level,amplitude,noise,correlation,occupancy,events,mean_dwell_ms,closed\n"
     for row in _level_rows(result):
-        yield "{},{:.9g},{:.6g},{:.4f},{:.6g},{},{:.6g},{:d}\n".format(*row, row[0] == result.closed)
+        yield "{},{:.9g},{:.6g},{:.4f},{:.6g},{},{:.6g},{}\n".format(*row, "" if result.closed is None else int(row[0] == result.closed))
 
 
 def _rates(result: Idealization) -> Iterator[str]:
@@ -106,17 +146,25 @@ def _rates(result: Idealization) -> Iterator[str]:
         yield "{},{},{:.6g},{:.6g},{:.6g},{:.6g}\n".format(*move, value, error, *interval)
 
 
+def _baseline(result: Idealization, numbers: np.ndarray) -> Iterator[str]:
+    yield "episode,start_s,stop_s,kind,size\n"
+    for episode, start, stop, asked in result.set_aside:
+        yield f"{numbers[episode]},{start:.12g},{stop:.12g},{'excluded' if asked else 'fault'},\n"
+    for episode, time, size in result.jumps:
+        yield f"{numbers[episode]},{time:.12g},{time:.12g},jump,{size:.6g}\n"
+
+
 def _events(result: Idealization, numbers: np.ndarray) -> Iterator[str]:
     found, rate = result.events, result.sample_rate
     yield "episode,start_s,duration_s,level,amplitude,complete\n"
-    columns = numbers[found.episode], found.start / rate, found.length / rate, *found[3:]
+    columns = numbers[found.episode], result.start + found.start / rate, found.length / rate, *found[3:]
     yield from _formatted("{},{:.12g},{:.12g},{},{:.7g},{:d}\n", columns)
 
 
 def _dwt(result: Idealization, scale: float) -> Iterator[str]:
-    """QuB's class 0 is the closed level. A gap starts a new segment."""
+    """QuB's class 0 is the closed level; if that is not known, it is the lowest. A gap starts a new segment."""
     found, step = result.events, 1e3 / result.sample_rate
-    order = np.argsort(abs(result.amplitudes - result.amplitudes[result.closed]))
+    order = np.argsort(abs(result.amplitudes - result.amplitudes[result.closed or 0]))
     classes = " ".join(f"{scale * result.amplitudes[k]:.7g} {scale * result.noise[k]:.7g}" for k in order)
     lengths = [len(path) for path in result.episodes(result.path)]
     starts = np.cumsum([0, *lengths])[found.episode] + found.start
@@ -124,7 +172,7 @@ def _dwt(result: Idealization, scale: float) -> Iterator[str]:
     for segment, rows in enumerate(np.split(np.arange(len(starts)), breaks), 1):
         yield (
             f"Segment: {segment} Dwells: {len(rows)} Sampling(ms): {step:.12g} "
-            f"Start(ms): {starts[rows[0]] * step:.12g} ClassCount: {len(order)} {classes}\r\n"
+            f"Start(ms): {starts[rows[0]] * step + 1e3 * result.start:.12g} ClassCount: {len(order)} {classes}\r\n"
         )
         yield from _formatted("{}\t{:.12g}\r\n", (order.argsort()[found.level[rows]], found.length[rows] * step))
 

@@ -44,6 +44,12 @@ class Scheme(NamedTuple):
             raise ValueError(f"each state must be reachable from every other, which {text!r} does not allow")
         return scheme
 
+    def oriented(self, closed: int | None) -> "Scheme":
+        """With its levels counted from the lowest current. If no level is known to be closed, they name the states."""
+        if closed is None:
+            return self._replace(names=tuple(f"L{k}" for k in self.level))
+        return self._replace(level=self.level.max() - self.level) if closed else self
+
     def is_connected(self) -> bool:
         """Whether every state leads to every other."""
         return csgraph.connected_components(self._graph(), connection="strong")[0] == 1

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import ndimage, special
 
-from jaxhmm.ion import starts
+from jaxhmm.ion import events, starts
 from jaxhmm.ion.chain import SLOTS, Chain
 
 MAX_LEVELS = 16
@@ -105,7 +105,7 @@ def description_length(y: np.ndarray, path: np.ndarray, mean: np.ndarray) -> flo
 
 def _start(y: np.ndarray, means: np.ndarray, scale: int) -> Chain:
     count, seen = len(means), y[~np.isnan(y)]
-    distance = abs(seen - means[np.searchsorted((means[1:] + means[:-1]) / 2, seen)])
+    distance = abs(seen - means[events.nearest(seen, means)])
     deviation = max(1.5 * float(np.median(distance)), starts.noise(y) if scale > 1 else 0, starts.QUIETEST)
     # A channel that opens in bursts needs a brief and a long state on a level. With one, a burst passes for a level.
     leave = np.tile([0.005, 0.1] if 2 * count <= SLOTS and count > 1 else [0.05], count) / scale

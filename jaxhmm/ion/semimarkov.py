@@ -2,43 +2,43 @@
 
 import numpy as np
 
-from jaxhmm import durations
-from jaxhmm.fit import fit_em
-from jaxhmm.ion import events
+from jaxhmm import HSMM, durations, fit_em
 from jaxhmm.ion.emission import previous
 from jaxhmm.ion.gating import Gating
-from jaxhmm.ion.kinetics import Visits
-from jaxhmm.models import HSMM
 
-LAWS = ("gamma", "lognormal", "table")
+FAMILIES = ("gamma", "lognormal", "table")
 LONGEST = 512  # samples, beyond which a geometric tail takes over
 ITERATIONS = 8
 
 
-def refine(gating: Gating, law: str) -> tuple[HSMM, list[np.ndarray]]:
-    """A semi-Markov model with one state for each level, started from the Markov idealisation; and its paths."""
-    count = len(gating.chain.mean)
-    visits = Visits.of([x for path in gating.with_gaps(gating.paths) for x in events.stretches(path)], count, 1)
+def from_visits(gating: Gating, family: str) -> HSMM:
+    """A semi-Markov model with one state for each level, and the dwell times of an idealisation."""
+    count, visits = len(gating.chain.mean), gating.visits(1, 1)
     jumps = (visits.jumps + 0.1) * (1 - np.eye(count))
     chain = gating.chain.merged(range(count))
-    start = HSMM(
+    return HSMM(
         chain.occupancy,
         jumps / jumps.sum(1, keepdims=True),
-        _durations([np.append(x + 1, 2) for x in visits.lengths], law),
+        _durations([np.append(x + 1, 2) for x in visits.lengths], family),
         chain.model().emissions,
     )
+
+
+def refine(gating: Gating, family: str) -> tuple[HSMM, list[np.ndarray]]:
+    """That model fitted to the samples, and its paths."""
+    start = from_visits(gating, family)
     inputs = [previous(y) for y in gating.episodes]
     frozen = "initial", "emissions"
     model = fit_em(start, gating.episodes, inputs=inputs, max_iterations=ITERATIONS, tolerance=0.5, frozen=frozen).model
     return model, [x.states.argmax(1) for x in model.posterior(gating.episodes, inputs=inputs)]
 
 
-def _durations(lengths: list[np.ndarray], law: str) -> durations.Duration:
+def _durations(lengths: list[np.ndarray], family: str) -> durations.Duration:
     longest = int(np.clip(max(np.quantile(x, 0.99) for x in lengths), 8, LONGEST))
-    if law == "gamma":
+    if family == "gamma":
         mean, variance = np.array([((x - 0.5).mean(), x.var() + 0.1) for x in lengths]).T
         return durations.Gamma(mean, mean**2 / variance, (longest,))
-    if law == "lognormal":
+    if family == "lognormal":
         mean, variance = np.array([(np.log(x - 0.5).mean(), np.log(x - 0.5).var() + 0.01) for x in lengths]).T
         return durations.LogNormal(mean, variance, (longest,))
     probs = np.array([np.bincount(np.minimum(x, longest), minlength=longest + 1) + 0.5 for x in lengths])

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import ndimage, special
 
-from jaxhmm.ion import events
+from jaxhmm.ion.sampling import spread
 
 SCALES = (1, 4, 16, 64)  # samples averaged, to bring levels out of the noise
 CLEAR = 0.1  # nats of negentropy, at which a histogram shows its levels well enough
@@ -15,7 +15,6 @@ WINDOW = 0.05  # seconds in which the baseline moves by less than the noise
 AGILITY = 4  # how much shorter the windows are that follow a quick drift
 BINS_PER_DEVIATION = 5
 QUIETEST = 1e-3  # noise, in deviations of the whole recording
-FAR = 3.0  # spans of the central 99% of the samples
 MAX_BINS = 4096
 FILTERED = 1.15  # the rise time, in samples, above which steps are not taken to be instant
 
@@ -30,24 +29,11 @@ class Survey(NamedTuple):
 
 
 class Mixture(NamedTuple):
-    """Normal laws of one variance, fitted to a histogram."""
+    """Normal distributions of one variance, fitted to a histogram."""
 
     means: np.ndarray  # rising
     weights: np.ndarray
     bic: float  # in nats
-
-
-def artefacts(y: np.ndarray) -> np.ndarray:
-    """Which samples lie far beyond the others, unless they are repeated visits to one level."""
-    low, centre, high = np.nanquantile(y, [0.005, 0.5, 0.995])
-    far = (y < low - FAR * (high - low)) | (y > high + FAR * (high - low))
-    for side in (far & (y > centre), far & (y < centre)):
-        _, lengths, outside = events.runs(side)
-        if np.sum(outside & (lengths >= 3)) >= 3:
-            heights = abs(y[side] - centre)
-            if np.mean(abs(heights / np.median(heights) - 1) < 0.25) > 0.5:
-                far &= ~side | (abs(y - centre) > (1 + FAR) * np.median(heights))
-    return far
 
 
 def rise_time(y: np.ndarray) -> float:
@@ -75,7 +61,7 @@ def without_steps(y: np.ndarray, size: int) -> np.ndarray:
     if not len(kept):
         return y
     slopes = np.interp(np.arange(len(slopes)), kept, slopes[kept])
-    return _spread(np.cumsum(np.append(0, slopes - slopes.mean())), size, len(y))
+    return spread(np.cumsum(np.append(0, slopes - slopes.mean())), size, len(y))
 
 
 def is_sharper(y: np.ndarray, other: np.ndarray, size: int) -> bool:
@@ -97,7 +83,7 @@ def survey(y: np.ndarray, cuts: np.ndarray, sample_rate: float, rise: float, dri
         drift = _baseline(np.split(means, cuts // scale), size, deviation) if drifting else np.zeros(len(means))
         centres, counts = _histogram(means - drift, deviation)
         if (score := _negentropy(counts)) > best:
-            best, found = score, Survey(_spread(drift, scale, len(y)), centres, counts, scale)
+            best, found = score, Survey(spread(drift, scale, len(y)), centres, counts, scale)
         if best > CLEAR:
             break
     assert found is not None
@@ -105,7 +91,7 @@ def survey(y: np.ndarray, cuts: np.ndarray, sample_rate: float, rise: float, dri
 
 
 def mixtures(centres: np.ndarray, counts: np.ndarray) -> Iterator[Mixture]:
-    """The best mixtures of 1, 2, ... normal laws that are found for a histogram."""
+    """The best mixtures of 1, 2, ... normal distributions that are found for a histogram."""
     centres, counts = centres[counts > 0], counts[counts > 0]
     low, high = centres[np.searchsorted(np.cumsum(counts), counts.sum() * np.array([5e-4, 1 - 5e-4]))]
     means = np.zeros(0)
@@ -167,11 +153,11 @@ def _drift(y: np.ndarray, size: int, deviation: float) -> np.ndarray:
 
     Short windows can also follow the gating, but then move in bursts.
     """
-    slow = _spread(_align(y, size, deviation), size, len(y))
+    slow = spread(align(y, size, deviation), size, len(y))
     if size < 16 * AGILITY:
         return slow
-    offsets = ndimage.uniform_filter1d(_align(y, size // AGILITY, deviation), AGILITY, mode="nearest")
-    quick, speeds = _spread(offsets, size // AGILITY, len(y)), abs(np.diff(offsets, append=offsets[-1]))
+    offsets = ndimage.uniform_filter1d(align(y, size // AGILITY, deviation), AGILITY, mode="nearest")
+    quick, speeds = spread(offsets, size // AGILITY, len(y)), abs(np.diff(offsets, append=offsets[-1]))
     gain = _entropy(y - slow, deviation) - _entropy(y - quick, deviation)
     return quick if gain > CLEAR and np.median(speeds) > 0.6 * speeds.mean() else slow
 
@@ -180,17 +166,12 @@ def _means(y: np.ndarray, size: int) -> np.ndarray:
     return y[: len(y) // size * size].reshape(-1, size).mean(1)
 
 
-def _spread(values: np.ndarray, size: int, length: int) -> np.ndarray:
-    """The values of successive windows of `size` samples, at each sample."""
-    return np.interp(np.arange(length), (np.arange(len(values)) + 0.5) * size - 0.5, values)
-
-
 def _entropy(y: np.ndarray, deviation: float) -> float:
     centres, counts = _histogram(y, deviation)
     return special.entr(counts / counts.sum()).sum() + np.log(centres[1] - centres[0])
 
 
-def _align(y: np.ndarray, size: int, deviation: float) -> np.ndarray:
+def align(y: np.ndarray, size: int, deviation: float) -> np.ndarray:
     """Each window's offset: the small shift from the last that best lays its histogram on those before it."""
     low, high = np.nanquantile(y, [1e-4, 1 - 1e-4])
     step = max(deviation / BINS_PER_DEVIATION, (high - low) / MAX_BINS)
@@ -221,7 +202,7 @@ def _histogram(y: np.ndarray, deviation: float) -> tuple[np.ndarray, np.ndarray]
 
 
 def _negentropy(counts: np.ndarray) -> float:
-    """How far a histogram's entropy is below that of a normal law of its variance, less twice what chance gives."""
+    """How far a histogram's entropy is below that of a normal distribution of its variance, less twice what chance gives."""
     shares, bins = counts / counts.sum(), np.arange(len(counts))
     variance = shares @ (bins - shares @ bins) ** 2 + 1 / 12
     return np.log(2 * np.pi * np.e * variance) / 2 - special.entr(shares).sum() - (counts > 0).sum() / counts.sum()

@@ -8,7 +8,8 @@ from jaxhmm.emissions import Gaussian
 from jaxhmm.fit import online
 from jaxhmm.ion import baseline
 from jaxhmm.ion.chain import equilibrium
-from jaxhmm.ion.idealization import MIN_SAMPLES, idealize
+from jaxhmm.ion.idealization import idealize
+from jaxhmm.ion.record import MIN_SAMPLES
 from jaxhmm.models import HMM
 
 UPDATE_EVERY = 64  # samples between M-steps
