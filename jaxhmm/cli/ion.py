@@ -15,7 +15,7 @@ def ion() -> None:
     """Single-channel recordings: levels, events and rate constants."""
 
 
-def _episodes(_: Any, __: Any, text: str | None) -> list[int] | None:
+def _episodes(_: click.Context, __: click.Parameter, text: str | None) -> list[int] | None:
     if text is None:
         return None
     numbers: list[int] = []
@@ -25,6 +25,17 @@ def _episodes(_: Any, __: Any, text: str | None) -> list[int] | None:
             raise click.BadParameter(f"give numbers and rising ranges, such as 1,4-9; cannot read {part!r}")
         numbers += range(int(match[1]), int(match[2] or match[1]) + 1)
     return numbers
+
+
+class _Span(click.ParamType):
+    name = "START:STOP"
+
+    def convert(self, value: str, *_: object) -> tuple[float | None, float | None]:
+        try:
+            start, stop = (float(part) if part.strip() else None for part in value.split(":"))
+        except ValueError:
+            self.fail(f"give two times in seconds, such as 1.5:20, :20 or 1.5:; cannot read {value!r}")
+        return start, stop
 
 
 def _reading(command: Callable[..., None]) -> Callable[..., None]:
@@ -37,7 +48,8 @@ def _reading(command: Callable[..., None]) -> Callable[..., None]:
             ),
             click.option("--sample-rate", type=POSITIVE, metavar="HZ", help="Overrides the file's."),
             click.option(
-                "--channel", help="Name or number, from 1, of a channel or column; 'all' takes columns as episodes."
+                "--channel",
+                help="Name or number, from 1, of a channel, column or variable; 'all' takes columns as episodes.",
             ),
             click.option("--episodes", callback=_episodes, metavar="1,4-9", help="Those to read, numbered from 1."),
             click.option(
@@ -72,31 +84,36 @@ def _reading(command: Callable[..., None]) -> Callable[..., None]:
     "--dwells",
     type=click.Choice(["markov", "gamma", "lognormal", "table"]),
     default="markov",
-    help="The dwell times' law.",
+    help="The dwell times' distribution.",
 )
 @click.option(
     "--dead-time", type=click.FloatRange(0), default=0.0, metavar="SECONDS", help="The shortest event to keep."
 )
-@click.option("--closed", metavar="LEVEL", help="lowest, highest or a level's number. By default it is inferred.")
-@click.option("--drift/--no-drift", default=True, help="Estimate the baseline's drift.")
+@click.option(
+    "--closed", metavar="LEVEL", help="lowest, highest or a level's number. By default it is inferred, if it can be."
+)
+@click.option("--drift/--no-drift", default=True, help="Estimate the baseline's drift, jumps and transients.")
 @click.option("--hum/--no-hum", default=True, help="Estimate mains hum.")
+@click.option("--window", type=_Span(), help="Analyse only these seconds of each episode.")
+@click.option("--exclude", type=_Span(), multiple=True, help="Leave out these seconds of each episode; repeatable.")
 def idealize(trace: str, output: str, closed: str | None, **options: Any) -> None:
     """Find the levels, events and rate constants of a recording.
 
-    TRACE is an ABF, Axograph or WinEDR file, a CSV, TSV or ATF table, a .npy array, raw binary, or - for standard
-    input. The folder gets report.txt, figure.png, events.csv, events.dwt, levels.csv, rates.csv, path.npy and
-    model.jaxhmm.
+    TRACE is an ABF, Axograph or WinEDR file, a text table, a .npy, .npz or .mat file, raw binary, or - for standard
+    input. The folder gets report.txt, figure.png, events.csv, events.dwt, levels.csv, rates.csv, baseline.csv,
+    path.npy and model.jaxhmm.
 
     \b
     Examples:
       jaxhmm ion idealize patch.abf -o results
-      jaxhmm ion idealize patch.csv -o results --scheme C1-C2-O --dead-time 2e-4
+      jaxhmm ion idealize patch.csv -o results --scheme C1-C2-O --closed lowest --dead-time 2e-4
+      jaxhmm ion idealize patch.abf -o results --window 2:60 --exclude 31.5:33
       jaxhmm ion idealize sweeps.axgd -o results --episodes 1-20 --channels 3
     """
     from jaxhmm import ion as library
     from jaxhmm.ion.report import FILES
 
-    names = "levels", "channels", "scheme", "dwells", "dead_time", "drift", "hum"
+    names = "levels", "channels", "scheme", "dwells", "dead_time", "drift", "hum", "window", "exclude"
     model = {name: options.pop(name) for name in names}
     _check_output(trace, output, FILES)
     recording = library.read(trace, **options)
@@ -108,7 +125,7 @@ def idealize(trace: str, output: str, closed: str | None, **options: Any) -> Non
 
 @ion.command()
 @_reading
-@click.option("--levels", type=click.IntRange(2), metavar="N", help="How many levels. By default the lead-in decides.")
+@click.option("--levels", type=click.IntRange(2), metavar="N", help="How many levels. By default, all that appear.")
 @click.option(
     "--memory", type=POSITIVE, default=5.0, metavar="SECONDS", help="How long data are remembered; 5 by default."
 )

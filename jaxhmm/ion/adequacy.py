@@ -10,7 +10,9 @@ SLIGHT = 0.03  # the share of a level's visits that idealisation alone can put o
 EXPECTED = 5.0  # the fewest visits that are expected to end within a bin, and to outlast it
 
 
-def check(paths: list[np.ndarray], generator: np.ndarray, level: np.ndarray, least: int) -> tuple[tuple[int, ...], float]:
+def check(
+    paths: list[np.ndarray], generator: np.ndarray, level: np.ndarray, least: int
+) -> tuple[tuple[int, ...], float]:
     """The levels whose dwell times the scheme misses, and the factor by which slighter misses widen its errors.
 
     Of the visits that reach a bin of dwell times, the number that end in it is binomial. The test sums their

@@ -129,7 +129,8 @@ class Chain(NamedTuple):
         estimates of current and noise: with them, the likeliest fit to brief openings is a level of half
         their height and enormous noise.
         """
-        rise = max(rise, events.step_time(np.concatenate(episodes), np.concatenate(paths), self.mean))
+        path = events.without_transits(np.concatenate(paths), round(2 * rise) if rise > starts.FILTERED else 0)
+        rise = max(rise, events.step_time(np.concatenate(episodes), path, self.mean))
         gap = np.median(np.diff(self.mean)) if len(self.mean) > 1 else 0
         start = self._replace(rise=rise, width=np.hypot(1.5 * np.median(self.deviation), gap / 6))
         model = fit_em(
@@ -177,7 +178,7 @@ class Chain(NamedTuple):
     def take(self, levels: Sequence[int] | np.ndarray) -> "Chain":
         """These levels alone, in this order. Every move between levels stays possible."""
         states = np.concatenate([np.flatnonzero(self.level == k) for k in levels])
-        level = self.members[np.ix_(states, levels)].argmax(1)
+        level = self.members[np.ix_(states, np.array(levels))].argmax(1)
         transitions = self.transitions[np.ix_(states, states)] + 1e-9 * (level[:, None] != level)
         transitions += 1e-9 * np.eye(len(level))
         return self._replace(
@@ -199,7 +200,7 @@ class Chain(NamedTuple):
         chain, log_prob = self, self.log_prob(episodes)
         price = len(self.mean) * np.log(sum(map(len, episodes)))
         for k in np.flatnonzero(self.members.sum(0) > 1):
-            simpler = chain.merged([k])
+            simpler = chain.merged([int(k)])
             if (found := simpler.log_prob(episodes)) > log_prob - price:
                 chain, log_prob = simpler, found
         return chain

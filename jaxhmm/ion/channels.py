@@ -21,8 +21,11 @@ def closed_level(amplitudes: np.ndarray, drift: np.ndarray, gating: Gating) -> t
     if len(amplitudes) == 1:
         return 0, "it is the only one"
     ends = [0, len(amplitudes) - 1]
-    near = [np.mean(abs(amplitudes[k] + drift) < NEAR_ZERO * step) for k, step in zip(ends, np.diff(amplitudes)[[0, -1]], strict=True)]
-    at_zero = ends[int(np.argmax(near))] if max(near) > OFTEN and min(near) < HARDLY else None
+    steps = np.diff(amplitudes)[[0, -1], None]
+    near = abs(amplitudes[ends, None] + drift[:: 1 + len(drift) // 10_000]) < NEAR_ZERO * steps
+    # An amplifier is zeroed before the recording, and the baseline may drift off from there.
+    zeroed = (near.mean(1) > OFTEN) | (near[:, : 1 + int(HARDLY * near.shape[1])].mean(1) > 0.5)
+    at_zero = next((ends[i] for i in (0, 1) if zeroed[i] and near[1 - i].mean() < HARDLY), None)
     quieter = _quieter(gating, ends)
     if at_zero is not None and quieter in (None, at_zero):
         return at_zero, "it lies near zero current"

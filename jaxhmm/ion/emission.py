@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any, Self
+from typing import Self
 
 import equinox as eqx
 import jax
@@ -24,7 +24,7 @@ MIN_TRANSIT, MAX_TRANSIT = 1e-5, 0.5
 
 
 class Levels(Emission):
-    """Autoregressive noise around each level, mixed with a wider law for samples caught in transit.
+    """Autoregressive noise around each level, mixed with a wider distribution for samples caught in transit.
 
     The inputs are `previous(y)`. Without them the samples are independent.
 
@@ -67,7 +67,7 @@ class Levels(Emission):
     def sample(self, key: Array, states: Array, inputs: Array | None = None) -> Array:
         normal_key, gate_key, transit_key = jax.random.split(key, 3)
         lagged, gate = (jnp.take_along_axis(x, states[:, None], 1)[:, 0] for x in self._lagged(len(states), inputs))
-        pull = jax.random.bernoulli(gate_key, gate) * self.correlation[states]
+        pull = jnp.where(jax.random.bernoulli(gate_key, gate), self.correlation[states], 0)
         normal = jax.random.normal(normal_key, states.shape, self.mean.dtype)
         settled = self.deviation[states] * (pull * lagged + jnp.sqrt(1 - pull**2) * normal)
         moving = jax.random.bernoulli(transit_key, self.transit, states.shape)
@@ -82,7 +82,7 @@ class Levels(Emission):
         terms = held, held * z, held * z**2, paired * z * lagged, paired * (z**2 + lagged**2) / 2, weights * moving
         return tuple(x.sum(0) for x in terms)
 
-    def m_step(self, weight: Array, statistics: Any, free: Self) -> Self:
+    def m_step(self, weight: Array, statistics: tuple[Array, ...], free: Self) -> Self:
         """Moments of the settled samples: the maximum for white noise, and consistent for correlated noise."""
         ties = (self.level[:, None] == self.level[None]).astype(weight.dtype)
         count, first, second, product, power = ((ties * x[None]).sum(1) for x in statistics[:-1])
@@ -130,7 +130,7 @@ class Levels(Emission):
         )
 
 
-def previous(y: np.ndarray, settled: Any = True) -> np.ndarray:
+def previous(y: np.ndarray, settled: np.ndarray | bool = True) -> np.ndarray:
     """The (T, 3) inputs of `Levels` for a sequence (T,).
 
     They are each sample's predecessor, whether that is known, and `settled`: whether EM may take the levels'

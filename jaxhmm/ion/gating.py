@@ -1,5 +1,6 @@
 """From an idealised recording to its rate constants: which likelihood to use, and at what resolution."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import equinox as eqx
@@ -40,7 +41,10 @@ class Gating(NamedTuple):
         episodes, paths = np.split(y, cuts), np.split(blocks.repeat(np.concatenate(self.paths)), cuts)
         if chain.rise > starts.FILTERED:
             smooth = (sampling.running_mean(x, blocks.size // 2 | 1) for x in episodes)
-            paths = [sampling.at_half_amplitude(*x, chain.mean, chain.deviation, chain.rise) for x in zip(paths, smooth, strict=True)]
+            paths = [
+                sampling.at_half_amplitude(*x, chain.mean, chain.deviation, chain.rise)
+                for x in zip(paths, smooth, strict=True)
+            ]
             paths = [events.without_transits(path, chain.edge) for path in paths]
         return Gating(episodes, paths, chain, self.limit * blocks.size)
 
@@ -113,4 +117,4 @@ class Gating(NamedTuple):
         return stride, max(2, -(-dead // stride))
 
 
-_scores = eqx.filter_jit(Levels.scores)
+_scores: Callable[..., np.ndarray] = eqx.filter_jit(Levels.scores)

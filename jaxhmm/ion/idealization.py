@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from typing import cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,6 +12,7 @@ from scipy import linalg
 from jaxhmm import HMM, HSMM, checks
 from jaxhmm.ion import channels as meaning
 from jaxhmm.ion import events, search, semimarkov
+from jaxhmm.ion.emission import Levels
 from jaxhmm.ion.gating import Gating
 from jaxhmm.ion.levels import decompose
 from jaxhmm.ion.record import Record, Span
@@ -117,7 +119,7 @@ def idealize(
         set_aside=tuple(sorted(_stretches(record, found.faulty, sample_rate))),
         artefacts=int(np.sum(found.faulty & ~np.isnan(y))),
         events=events.table(gating.with_gaps(paths), np.split(centre + scale * standard, cuts)),
-        model=model.replace(emissions=model.emissions.rescaled(centre, scale)),
+        model=model.replace(emissions=cast(Levels, model.emissions).rescaled(centre, scale)),
         _fit_rates=fit_rates,
     )
 

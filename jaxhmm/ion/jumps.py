@@ -4,17 +4,23 @@ import numpy as np
 from scipy import ndimage, special
 
 from jaxhmm.ion import baseline, events
+from jaxhmm.ion.chain import Chain
 
 RECURRENT = 4  # moves of one size, beyond which they are the gating of another channel
-FEWEST, FEWEST_IF_ALIKE = 4, 20  # visits on either side of a jump; and if it is one step high, so that it looks like one
+FEWEST, FEWEST_IF_ALIKE = (
+    4,
+    20,
+)  # visits on either side of a jump; and if it is one step high, so that it looks like one
 OUTLASTS = 2.0  # times the longest visit, which either side of such a jump must last
-STRAGGLERS = 0.05  # the share of the visits that a shifted copy may leave unmatched
+STRAGGLERS = 0.05  # the share of the visits that may be given to a wrong level
+BETTER = 4.0  # times fewer visits that a shifted copy must leave unmatched
 SIDE = 3  # blocks of the drift that are compared on either side of a small jump
 SIGNIFICANT = 7.0  # deviations of that comparison
 
 
-def in_levels(y: np.ndarray, path: np.ndarray, deviation: np.ndarray) -> dict[int, float]:
+def in_levels(y: np.ndarray, path: np.ndarray, chain: Chain) -> dict[int, float]:
     """The size of the jump at each sample where the channel goes on gating as before, between other currents."""
+    path, deviation = events.without_transits(path, int(np.ceil(2 * chain.rise))), chain.deviation
     starts, lengths, levels = events.runs(path)
     counts = np.eye(len(deviation))[levels]
     edges = [0, *_changes(counts, 0, len(levels)), len(levels)]
@@ -27,7 +33,7 @@ def in_levels(y: np.ndarray, path: np.ndarray, deviation: np.ndarray) -> dict[in
         gaps = currents[i + 1] - currents[i][:, None]
         shift = min(gaps[before.argmax(), after > 0], key=lambda x: max(_unmatched(before, after, gaps - x, tolerance)))
         left, at_rest = (_unmatched(before, after, gaps - x, tolerance) for x in (shift, 0))
-        if not max(left) < STRAGGLERS < min(at_rest):
+        if min(at_rest) < max(STRAGGLERS, BETTER * max(left)):
             continue
         if min(at_rest) < 1 - STRAGGLERS:
             # A second channel that opens for a while looks the same, but is not expected to outlast all else.
@@ -93,6 +99,8 @@ def _moment(levels: np.ndarray, lengths: np.ndarray, guess: int, count: int) -> 
     scores = []
     for side in (slice(guess), slice(guess, None)):
         visits = np.bincount(levels[side], minlength=count)
-        dwell = (np.bincount(levels[side], lengths[side], count) + lengths.mean() * (visits == 0)) / np.maximum(visits, 1)
+        dwell = (np.bincount(levels[side], lengths[side], count) + lengths.mean() * (visits == 0)) / np.maximum(
+            visits, 1
+        )
         scores.append(np.log((visits / visits.sum() + 1e-6) / dwell)[levels] - lengths / dwell[levels])
     return int(np.cumsum(scores[0] - scores[1])[:-1].argmax()) + 1

@@ -14,6 +14,7 @@ from jaxhmm.ion.likelihoods import Likelihood
 from jaxhmm.ion.scheme import Scheme
 
 MAX_COMPONENTS = 5  # of a level's dwell times, without a scheme
+MAX_MOVES = 24  # between those states. More cannot be told apart, and take long to fit
 RESTARTS = 3
 FASTEST, SLOWEST = 10.0, 1e-10  # rates per step
 UNDETERMINED = 3.0  # the error of a log rate beyond which none is stated
@@ -76,6 +77,9 @@ def suggest(visits: Visits, closed: int | None, least: int) -> Scheme:
     direct = visits.jumps > 2 * least * visits.jumps @ leaving + 2
     np.fill_diagonal(direct, False)
     joined = direct | (abs(np.arange(count)[:, None] - np.arange(count)) == 1)
+    while np.array(sizes) @ joined @ sizes > MAX_MOVES and max(sizes) > 1:
+        # Several busy channels need far more, and a few would fit no better than none.
+        sizes = [min(n, max(sizes) - 1 if count <= 3 else 1) for n in sizes]
     if count == 2 and closed is not None:
         names = ["OC"[k == closed] + str(i + 1) * (n > 1) for k, n in enumerate(sizes) for i in range(n)]
     else:

@@ -11,6 +11,7 @@ from jaxhmm.ion.sampling import Blocks
 
 PIECE = 2**13
 SOUGHT, REFINED = 16, 128  # the pieces of a long recording on which levels are sought, and then refined
+QUIET = 0.55  # the range of a piece without events, relative to one with them
 GLIMPSE = 5e-4  # seconds in which the hum hardly changes
 ROUNDS = 3
 SETTLED, UPSET = 0.03, 0.4  # changes of the baseline, in deviations of the noise
@@ -85,6 +86,10 @@ class _Fit:
     hum: np.ndarray
     mains: baseline.Mains | None
     jumps: set[int] = dataclasses.field(default_factory=set)
+    chain: Chain = dataclasses.field(init=False)
+    path: np.ndarray = dataclasses.field(init=False)  # (T,) the most probable level
+    ideal: np.ndarray = dataclasses.field(init=False)  # (T,) the expected current
+    spans: list[slice] = dataclasses.field(init=False)  # the excerpt to which the levels are fitted
 
     def __post_init__(self) -> None:
         self.rise = starts.rise_time(_tamed(self.y) - self.hum)
@@ -106,7 +111,7 @@ class _Fit:
                 chain = search.search(self._excerpt(), survey, self.rise, ANY_NUMBER)
                 path = np.concatenate(chain.decode(np.split(y, self.cuts)))
             doubting = self.levels == ANY_NUMBER or len(chain.mean) > self.levels[-1]
-            found = jumps.in_levels(y, path, chain.deviation) if doubting and self.drifting else {}
+            found = jumps.in_levels(y, path, chain) if doubting and self.drifting else {}
             for at, size in found.items():
                 moves[at:] += size
                 self._add_jump(at)
@@ -243,7 +248,7 @@ def _first_hum(y: np.ndarray, cuts: np.ndarray, sample_rate: float) -> tuple[bas
 
 
 def _excerpt(y: np.ndarray, cuts: np.ndarray, pieces: int) -> list[slice]:
-    """All of a short recording. Of a long one, the widest piece of each part, and those that reach farthest."""
+    """All of a short recording. Of a long one, evenly spread pieces and those that reach farthest up and down."""
     episodes = list(zip([0, *cuts], [*cuts, len(y)], strict=True))
     if len(y) <= PIECE * pieces:
         return [slice(*episode) for episode in episodes]
@@ -256,7 +261,9 @@ def _excerpt(y: np.ndarray, cuts: np.ndarray, pieces: int) -> list[slice]:
     wanted = pieces * PIECE * len(spans) // len(y)
     spans = [span for span in spans if not np.isnan(y[span]).all()]
     low, high = np.array([np.nanquantile(y[span], [0.001, 0.999]) for span in spans]).T
-    parts = np.array_split(np.arange(len(spans)), np.clip(wanted - 4, 1, len(spans)))
-    widest = [part[(high - low)[part].argmax()] for part in parts]
-    chosen = dict.fromkeys([*low.argsort()[:2], *high.argsort()[-2:], *widest, *range(len(spans))])
+    spread, width = np.linspace(0, len(spans) - 1, np.clip(wanted - 4, 1, len(spans))).astype(int), high - low
+    # Where events are sparse, a piece that has none gives way to a later one that has.
+    busiest = np.array([i + part.argmax() for i, part in zip(spread, np.split(width, spread[1:]), strict=True)])
+    spread = np.where(width[spread] < QUIET * width[busiest], busiest, spread)
+    chosen = dict.fromkeys([*low.argsort()[:2], *high.argsort()[-2:], *spread, *range(len(spans))])
     return [spans[i] for i in sorted(list(chosen)[: max(wanted, 1)])]

@@ -30,7 +30,9 @@ def figure(result: Idealization, *, unit: str = "", title: str = "") -> Figure:
     raw, drift, corrected = scale * raw, scale * drift, scale * (raw - drift - hum)
     amplitudes, rate = scale * result.amplitudes, result.sample_rate
     firsts = np.cumsum([0, *map(len, result.episodes(result.path))])
-    aside = [[firsts[x.episode] + round((t - result.start) * rate) for t in (x.start, x.stop)] for x in result.set_aside]
+    aside = [
+        [firsts[x.episode] + round((t - result.start) * rate) for t in (x.start, x.stop)] for x in result.set_aside
+    ]
     for start, stop in aside:
         corrected[start:stop] = np.nan
     levels = range(len(amplitudes) if len(amplitudes) > 1 else 0)
@@ -50,7 +52,9 @@ def figure(result: Idealization, *, unit: str = "", title: str = "") -> Figure:
     whole.axvspan(*times[span][[0, -1]], color=FIT, alpha=0.25, label="close-up")
     if aside:
         ranges = [(times[start], (stop - start) / rate) for start, stop in aside]
-        whole.broken_barh(ranges, (0, 1), transform=whole.get_xaxis_transform(), color=ASIDE, alpha=0.4, label="set aside")
+        whole.broken_barh(
+            ranges, (0, 1), transform=whole.get_xaxis_transform(), color=ASIDE, alpha=0.4, label="set aside"
+        )
         # A fault may be a hundred times the size of the events.
         kept = np.append(raw[~np.isnan(corrected)], amplitudes)
         whole.set_ylim(kept.min() - np.ptp(kept) / 3, kept.max() + np.ptp(kept) / 3)

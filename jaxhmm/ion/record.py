@@ -85,5 +85,7 @@ def _samples(name: str, span: Span, sample_rate: float, longest: int) -> slice:
     if not 0 <= start < stop:
         raise ValueError(f"{name} must have 0 <= start < stop, got {start:g} to {stop:g} s")
     if start * sample_rate >= longest:
-        raise ValueError(f"{name} is in seconds, and {start:g} s is after an episode's end, {longest / sample_rate:g} s")
+        raise ValueError(
+            f"{name} is in seconds, and {start:g} s is after an episode's end, {longest / sample_rate:g} s"
+        )
     return slice(*(math.ceil(min(time * sample_rate, longest) - 1e-6) for time in (start, stop)))

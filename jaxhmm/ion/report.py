@@ -13,10 +13,22 @@ from jaxhmm.ion.formats.source import PICOAMPERES
 from jaxhmm.ion.result import Idealization
 
 LISTED = 8  # jumps or stretches in the summary
-FILES = ("report.txt", "events.csv", "events.dwt", "levels.csv", "rates.csv", "baseline.csv", "path.npy", "model.jaxhmm", "figure.png")
+FILES = (
+    "report.txt",
+    "events.csv",
+    "events.dwt",
+    "levels.csv",
+    "rates.csv",
+    "baseline.csv",
+    "path.npy",
+    "model.jaxhmm",
+    "figure.png",
+)
 
 
-def write(result: Idealization, folder: PathLike, *, unit: str = "", title: str = "", numbers: ArrayLike | None = None) -> str:
+def write(
+    result: Idealization, folder: PathLike, *, unit: str = "", title: str = "", numbers: ArrayLike | None = None
+) -> str:
     """Write the results into `folder`, and return the text of its `report.txt`.
 
     Args:
@@ -85,14 +97,18 @@ def _about_the_recording(result: Idealization, suffix: str, numbers: np.ndarray)
         seconds = sum(x.stop - x.start for x in result.set_aside)
         yield f"Set aside: {seconds:.4g} s, which is {seconds * result.sample_rate / samples:.2%} of the recording"
         reasons = "the current keeps to none of the channel's levels", "you excluded it"
-        yield from _listed([f"{a:.6g} to {b:.6g} s{places[i]}: {reasons[asked]}" for i, a, b, asked in result.set_aside])
+        yield from _listed(
+            [f"{a:.6g} to {b:.6g} s{places[i]}: {reasons[asked]}" for i, a, b, asked in result.set_aside]
+        )
     yield f"Drift: {np.ptp(drift):.3g}{suffix} from lowest to highest"
     if result.transient:
         yield f"  {result.transient:.3g}{suffix} is a leak and transient that all the episodes share"
     yield from _listed([f"a jump of {size:+.3g}{suffix} at {time:.6g} s{places[i]}" for i, time, size in result.jumps])
     if any((abs(abs(jump.size) - np.diff(result.amplitudes)) < result.noise.min()).any() for jump in result.jumps):
         yield "  A jump of one step could also be a second channel that stays open; --levels keeps it as a level."
-    yield f"Hum: {hum.std():.3g}{suffix} rms at {result.mains:.2f} Hz and its harmonics" if result.mains else "Hum: none"
+    yield (
+        f"Hum: {hum.std():.3g}{suffix} rms at {result.mains:.2f} Hz and its harmonics" if result.mains else "Hum: none"
+    )
     yield f"Rise time: {result.rise_time * 1e3:.3g} ms"
     yield f"Limit of detection: events of {result.detection_limit * 1e3:.2g} ms"
 
@@ -125,7 +141,7 @@ def _numbers(result: Idealization, numbers: ArrayLike | None) -> np.ndarray:
     return np.arange(len(result.episodes(result.path))) + 1 if numbers is None else np.asarray(numbers)
 
 
-def _level_rows(result: Idealization) -> Iterator[tuple[float, ...]]:
+def _level_rows(result: Idealization) -> Iterator[tuple[int, float, float, float, float, int, float]]:
     found, count = result.events, len(result.amplitudes)
     whole, time = (np.bincount(found.level, found.complete * x, count) for x in (1, found.length))
     dwell = 1e3 * time / np.where(whole, whole, np.nan) / result.sample_rate
@@ -137,7 +153,9 @@ def _level_rows(result: Idealization) -> Iterator[tuple[float, ...]]:
 def _levels(result: Idealization) -> Iterator[str]:
     yield "level,amplitude,noise,correlation,occupancy,events,mean_dwell_ms,closed\n"
     for row in _level_rows(result):
-        yield "{},{:.9g},{:.6g},{:.4f},{:.6g},{},{:.6g},{}\n".format(*row, "" if result.closed is None else int(row[0] == result.closed))
+        yield "{},{:.9g},{:.6g},{:.4f},{:.6g},{},{:.6g},{}\n".format(
+            *row, "" if result.closed is None else int(row[0] == result.closed)
+        )
 
 
 def _rates(result: Idealization) -> Iterator[str]:

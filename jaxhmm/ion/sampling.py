@@ -77,7 +77,9 @@ def block_size(y: np.ndarray) -> int:
     return size
 
 
-def at_half_amplitude(path: np.ndarray, y: np.ndarray, mean: np.ndarray, deviation: np.ndarray, rise: float) -> np.ndarray:
+def at_half_amplitude(
+    path: np.ndarray, y: np.ndarray, mean: np.ndarray, deviation: np.ndarray, rise: float
+) -> np.ndarray:
     """`path`, corrected wherever the filtered current `y` plainly says otherwise.
 
     A run of samples that lie nearest to one level is given to it if the path agrees anywhere in the run, or if it
@@ -86,7 +88,9 @@ def at_half_amplitude(path: np.ndarray, y: np.ndarray, mean: np.ndarray, deviati
     """
     nearest = np.where(np.isnan(y), path, events.nearest(y, mean))
     # Noise has a new chance in each rise time of a visit.
-    chances = (np.bincount(path, minlength=len(mean)) / rise + 1) / (np.bincount(events.runs(path)[2], minlength=len(mean)) + 1)
+    chances = (np.bincount(path, minlength=len(mean)) / rise + 1) / (
+        np.bincount(events.runs(path)[2], minlength=len(mean)) + 1
+    )
     reach = -special.ndtri(PHANTOMS / np.maximum(chances, 1)) * deviation
     starts, lengths, _ = events.runs(nearest)
     believed = (nearest == path) | (abs(y - mean[path]) > reach[path])

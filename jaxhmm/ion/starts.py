@@ -12,6 +12,7 @@ from jaxhmm.ion.sampling import spread
 SCALES = (1, 4, 16, 64)  # samples averaged, to bring levels out of the noise
 CLEAR = 0.1  # nats of negentropy, at which a histogram shows its levels well enough
 WINDOW = 0.05  # seconds in which the baseline moves by less than the noise
+ADRIFT = -2.2  # the fit of a window that is three deviations off: it shows a new level or a jump, and not drift
 AGILITY = 4  # how much shorter the windows are that follow a quick drift
 BINS_PER_DEVIATION = 5
 QUIETEST = 1e-3  # noise, in deviations of the whole recording
@@ -187,7 +188,8 @@ def align(y: np.ndarray, size: int, deviation: float) -> np.ndarray:
             scores = np.log(density / density.max() + 0.02)  # the floor lets a new level appear without a pull
             used, counts = np.unique(bins - offset, return_counts=True)
             fits = scores.take(used - shifts[:, None], mode="clip") @ counts / len(bins)
-            offset += shifts[(fits - 0.1 * (shifts / BINS_PER_DEVIATION) ** 2).argmax()]
+            if fits.max() > ADRIFT:
+                offset += shifts[(fits - 0.1 * (shifts / BINS_PER_DEVIATION) ** 2).argmax()]
         template += np.bincount(np.clip(bins - offset, 0, len(template) - 1), minlength=len(template))
         offsets[i] = offset * step
     return ndimage.uniform_filter1d(offsets - offsets.mean(), 3, mode="nearest")
@@ -202,7 +204,7 @@ def _histogram(y: np.ndarray, deviation: float) -> tuple[np.ndarray, np.ndarray]
 
 
 def _negentropy(counts: np.ndarray) -> float:
-    """How far a histogram's entropy is below that of a normal distribution of its variance, less twice what chance gives."""
+    """How far a histogram's entropy is below that of a Gaussian of its variance, less twice what chance gives."""
     shares, bins = counts / counts.sum(), np.arange(len(counts))
     variance = shares @ (bins - shares @ bins) ** 2 + 1 / 12
     return np.log(2 * np.pi * np.e * variance) / 2 - special.entr(shares).sum() - (counts > 0).sum() / counts.sum()

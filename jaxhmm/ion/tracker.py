@@ -1,19 +1,22 @@
 """Online EM for a channel, one block at a time, with the baseline taken out of each block first."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, cast
 
 import numpy as np
+from scipy import linalg
 
-from jaxhmm.emissions import Gaussian
-from jaxhmm.fit import online
+from jaxhmm import HMM, emissions, online
 from jaxhmm.ion import baseline
 from jaxhmm.ion.chain import equilibrium
 from jaxhmm.ion.idealization import idealize
+from jaxhmm.ion.lookout import AWAY, Lookout
 from jaxhmm.ion.record import MIN_SAMPLES
-from jaxhmm.models import HMM
+from jaxhmm.ion.search import MAX_LEVELS
 
 UPDATE_EVERY = 64  # samples between M-steps
-REACH = 6.0  # deviations beyond the outer levels at which a sample counts as missing
+REACH = 5.0  # deviations beyond the outer levels at which a sample counts as missing
+UNKNOWN = -1  # the level of a sample that lies on none
 
 
 class Baseline(NamedTuple):
@@ -22,8 +25,8 @@ class Baseline(NamedTuple):
     offset: float
     scale: float
     mains: float | None = None  # Hz
-    harmonics: Any = ()
-    floor: Any = ()
+    harmonics: Sequence[int] = ()
+    floor: Sequence[float] = ()
 
 
 class Tracker(NamedTuple):
@@ -33,11 +36,17 @@ class Tracker(NamedTuple):
         state: Online EM's, for an HMM with a Gaussian state for each of L levels.
         sample_rate: In Hz.
         baseline: The current's offset at the end of the last block, its scale, and the hum's lines.
+        memory: The seconds over which old data fade.
+        levels: How many there must be, or None if new ones are added.
+        lookout: The evidence so far for a new level.
     """
 
     state: online.State
     sample_rate: float
     baseline: Baseline
+    memory: float = 5.0
+    levels: int | None = None
+    lookout: Lookout = Lookout()
 
     @classmethod
     def start(cls, y: np.ndarray, sample_rate: float, levels: int | None, memory: float) -> "Tracker | None":
@@ -47,40 +56,22 @@ class Tracker(NamedTuple):
         found = idealize(y, sample_rate, levels)
         if (count := len(found.amplitudes)) == 1:
             return None
-        moves = np.bincount(found.path[:-1] * count + found.path[1:], minlength=count**2).reshape(count, count) + 0.01
+        path, drift = np.asarray(found.path), np.asarray(found.drift)
+        moves = np.bincount(path[:-1] * count + path[1:], minlength=count**2).reshape(count, count) + 0.01
         centre, scale = found.amplitudes.mean(), np.ptp(found.amplitudes)
-        emissions = Gaussian((found.amplitudes - centre) / scale, (found.noise / scale) ** 2)
-        model = HMM(np.full(count, 1 / count), moves / moves.sum(1, keepdims=True), emissions)
-        steps = int(np.clip(memory * sample_rate, 100, 2**29))
-        state = online.init(model, step_sizes=1 / steps, warmup=steps, average=False, update_every=UPDATE_EVERY)
-        lines = baseline.find_mains([(y - found.drift - found.amplitudes[found.path]) / scale], sample_rate)
+        state = _begin((found.amplitudes - centre) / scale, found.noise / scale, moves, memory * sample_rate)
+        lines = baseline.find_mains([(y - drift - found.amplitudes[path]) / scale], sample_rate)
         hum = (lines.frequency, lines.harmonics.tolist(), lines.floor.tolist()) if lines else ()
-        return cls(state, sample_rate, Baseline(float(centre + found.drift[0]), float(scale), *hum))
+        lookout = Lookout(max(4, round(1.5 * found.rise_time * sample_rate)))
+        return cls(state, sample_rate, Baseline(float(centre + drift[0]), float(scale), *hum), memory, levels, lookout)
 
     def advance(self, block: np.ndarray, size: int) -> tuple["Tracker", np.ndarray]:
         """The tracker after up to `size` more samples (T,), and the (T,) levels that its filter gives them."""
-        offset, scale, frequency, harmonics, floor = self.baseline
-        mains = baseline.Mains(frequency, np.array(harmonics), np.array(floor)) if frequency else None
-        model = self.state.latest
-        mean, reach = np.asarray(model.emissions.mean), REACH * float(np.sqrt(np.max(model.emissions.variance)))
-
-        def plausible(y: np.ndarray) -> np.ndarray:
-            """Padded, so that a last block compiles nothing. An artefact would otherwise capture a level."""
-            y = np.where((y > mean.min() - reach) & (y < mean.max() + reach), y, np.nan)
-            return np.pad(y, (0, size - len(y)), constant_values=np.nan)
-
-        # The baseline is fitted to what a first pass leaves, so a level that goes unvisited drifts with the others.
-        y = (block - offset) / scale
-        if not np.isnan(y).all():
-            guess = baseline.hum(np.clip(y, mean.min() - 2 * reach, mean.max() + 2 * reach), self.sample_rate, mains)
-            residual = y - np.asarray(model.posterior(plausible(y - guess)).states)[: len(y)] @ mean
-            residual = guess + np.clip(residual - guess, -reach, reach)
-            hum = baseline.hum(residual, self.sample_rate, mains)
-            drift = baseline.drift(residual - hum, self.sample_rate)
-            y, offset = y - hum - drift, offset + scale * float(drift[-1])
-        state, steps = online.update(self.state, plausible(y), len(y))
-        levels = np.asarray(steps.filter)[: len(y)].argmax(1)
-        return Tracker(state, self.sample_rate, self.baseline._replace(offset=offset)), levels
+        tracker, y, lost = self, block, np.zeros(len(block), bool)
+        if not np.isnan(block).all():
+            tracker, y, lost = self._corrected(block, size, attempts=3)
+        state, steps = online.update(tracker.state, tracker._plausible(y, size), len(y))
+        return tracker._replace(state=state), np.where(lost, UNKNOWN, np.asarray(steps.filter)[: len(y)].argmax(1))
 
     def columns(self) -> list[str]:
         """The names of `values`."""
@@ -90,11 +81,81 @@ class Tracker(NamedTuple):
 
     def values(self) -> np.ndarray:
         """Each level's present current, noise and occupancy, and then the apparent rates between levels, in 1/s."""
-        model, (offset, scale, *_) = self.state.latest, self.baseline
-        transitions = np.asarray(model.transitions)
-        roots, vectors = np.linalg.eig(transitions)
-        generator = (vectors * np.log(roots + 1e-300j) @ np.linalg.pinv(vectors)).real * self.sample_rate
-        mean, variance = np.asarray(model.emissions.mean), np.asarray(model.emissions.variance)
-        rates = np.maximum(generator[~np.eye(len(mean), dtype=bool)], 0)
-        occupancy = equilibrium(transitions - np.eye(len(mean)))
-        return np.concatenate([offset + scale * mean, scale * np.sqrt(variance), occupancy, rates])
+        (mean, deviation, transitions), (offset, scale, *_) = _parameters(self.state.latest), self.baseline
+        stay = np.eye(len(mean))
+        rates = np.maximum(linalg.logm(transitions).real[stay == 0] * self.sample_rate, 0)
+        return np.concatenate([offset + scale * mean, scale * deviation, equilibrium(transitions - stay), rates])
+
+    def _corrected(self, block: np.ndarray, size: int, attempts: int) -> tuple["Tracker", np.ndarray, np.ndarray]:
+        """The tracker with any new level and the new baseline, the block as observations, and which lie on no level."""
+        offset, scale, frequency, harmonics, floor = self.baseline
+        mains = baseline.Mains(frequency, np.array(harmonics), np.array(floor)) if frequency else None
+        model = self.state.latest
+        mean, deviation, _ = _parameters(model)
+        y, reach = (block - offset) / scale, REACH * deviation.max()
+
+        # The baseline is fitted to what a first pass leaves, so a level that goes unvisited drifts with the others.
+        guess = baseline.hum(np.clip(y, mean.min() - 2 * reach, mean.max() + 2 * reach), self.sample_rate, mains)
+        residual = y - np.asarray(model.posterior(self._plausible(y - guess, size)).states)[: len(y)] @ mean
+        residual = guess + np.clip(residual - guess, -reach, reach)
+        hum = baseline.hum(residual, self.sample_rate, mains)
+        lookout, lost = self.lookout.scan(y - hum, mean, deviation)
+        if lost.any():
+            fresh = Lookout(lookout.size)
+            if attempts and (shift := lookout.jump(y - hum, lost, mean, deviation)) is not None:
+                moved = self._replace(baseline=self.baseline._replace(offset=offset + scale * shift), lookout=fresh)
+                return moved._corrected(block, size, attempts - 1)
+            if attempts and (state := self._with_level(lookout.newcomer(deviation.max()), size)):
+                return self._replace(state=state, lookout=fresh)._corrected(block, size, attempts - 1)
+            residual[lost] = np.nan
+            hum = baseline.hum(residual, self.sample_rate, mains)
+        drift = baseline.drift(residual - hum, self.sample_rate)
+        moved = self._replace(
+            baseline=self.baseline._replace(offset=offset + scale * float(drift[-1])), lookout=lookout
+        )
+        return moved, np.where(lost, np.nan, y - hum - drift), lost
+
+    def _plausible(self, y: np.ndarray, size: int) -> np.ndarray:
+        """Padded, so that a last block compiles nothing. An artefact would otherwise capture a level."""
+        mean, deviation, _ = _parameters(self.state.latest)
+        reach = REACH * deviation.max()
+        y = np.where((y > mean.min() - reach) & (y < mean.max() + reach), y, np.nan)
+        return np.pad(y, (0, size - len(y)), constant_values=np.nan)
+
+    def _with_level(self, current: float | None, size: int) -> online.State | None:
+        """Online EM started afresh with a level at `current`, or None if there is no such level or no room for it.
+
+        It takes the next number. Where their number is set, it takes the place of one that is in another's noise.
+        """
+        if current is None:
+            return None
+        mean, deviation, transitions = _parameters(self.state.latest)
+        if len(mean) < (self.levels or MAX_LEVELS):
+            k, mean, deviation = len(mean), np.append(mean, 0), np.append(deviation, deviation.max())
+            transitions = np.pad(transitions, (0, 1))
+        else:
+            occupancy = equilibrium(transitions - np.eye(len(mean)))
+            spare = ((abs(mean[:, None] - mean) < AWAY * deviation) & (occupancy[:, None] < occupancy)).any(1)
+            if not spare.any():
+                return None
+            k = int(np.where(spare, occupancy, 1).argmin())
+        leaving = 1 / (10 * self.lookout.size * len(mean))
+        mean[k], transitions[k], transitions[:, k] = current, leaving, leaving / 10
+        transitions[k, k] = 1
+        return _begin(mean, deviation, transitions, self.memory * self.sample_rate, warmup=size)
+
+
+def _begin(
+    mean: np.ndarray, deviation: np.ndarray, moves: np.ndarray, memory: float, warmup: int | None = None
+) -> online.State:
+    """Online EM's state for these levels, which forgets over `memory` samples."""
+    initial, steps = np.full(len(mean), 1 / len(mean)), int(np.clip(memory, 100, 2**29))
+    model = HMM(initial, moves / moves.sum(1, keepdims=True), emissions.Gaussian(mean, deviation**2))
+    warmup = min(warmup or steps, steps)
+    return online.init(model, step_sizes=1 / steps, warmup=warmup, average=False, update_every=UPDATE_EVERY)
+
+
+def _parameters(model: HMM) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Copies of the (L,) currents and deviations, and of the (L, L) transitions."""
+    family = cast(emissions.Gaussian, model.emissions)
+    return np.array(family.mean), np.sqrt(np.array(family.variance)), np.array(model.transitions)

@@ -1,6 +1,7 @@
 """Following a stream of any length with online EM, in constant memory, with a checkpoint to resume from."""
 
 import contextlib
+import csv
 import dataclasses
 import io
 import itertools
@@ -10,14 +11,15 @@ import time
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import jax
 import numpy as np
 
 from jaxhmm import store
-from jaxhmm.files import PathLike
-from jaxhmm.ion.tracker import Baseline, Tracker
+from jaxhmm.files import PathLike, atomic
+from jaxhmm.ion.lookout import Lookout
+from jaxhmm.ion.tracker import UNKNOWN, Baseline, Tracker
 
 FILES = PARAMETERS, LEVELS, CHECKPOINT = "parameters.csv", "levels.npy", "checkpoint.jaxhmm"
 BLOCK_SECONDS, SMALLEST_BLOCK = 0.2, 4096
@@ -43,7 +45,7 @@ def track(
     Args:
         chunks: The current, as (T,) arrays of any lengths. NaN is missing.
         sample_rate: In Hz.
-        levels: How many there are. By default the lead-in decides.
+        levels: How many there are. By default the lead-in decides, and those that appear later are added.
         memory: The time constant, in seconds, with which old data are forgotten.
         lead_in: The seconds from which `idealize` finds the starting values: 5, but at most 2**19 samples. Until a
             stretch of that length shows more than one level, samples get the level -1.
@@ -72,12 +74,13 @@ def track(
     # A step size of 1e-6 would be lost to rounding in float32.
     with jax.enable_x64(True), contextlib.ExitStack() as stack:
         if checkpoint.exists():
-            tracker, mark = _load(checkpoint, sample_rate)
+            tracker, mark = _load(checkpoint, sample_rate, memory, levels)
             if fingerprint == mark.fingerprint:
                 blocks = _blocks(_after(blocks, mark.samples), size)
             elif not live:
                 raise ValueError(f"the checkpoint in {folder} is of another recording, or was read with other options")
             output = Output(Path(folder), mark, stack)
+            output.set_columns(tracker)
         else:
             os.makedirs(folder, exist_ok=True)
             output = Output(Path(folder), Mark(0, 0, fingerprint), stack)
@@ -87,9 +90,9 @@ def track(
                     raise ValueError("the recording never shows more than one level; --levels sets their number")
                 if started := Tracker.start(np.concatenate(head), sample_rate, levels, memory):
                     break
-                output.append(np.full(sum(map(len, head)), -1), "")
+                output.append(np.full(sum(map(len, head)), UNKNOWN), "")
             tracker, blocks = started, itertools.chain(head, blocks)
-            output.append(np.zeros(0), ",".join(["time_s", *tracker.columns()]) + "\n")
+            output.set_columns(tracker)
         return _follow(tracker, blocks, size, output)
 
 
@@ -106,10 +109,28 @@ class Output:
     """The two growing files. Whatever lies beyond `mark` in them is from a run that was killed."""
 
     def __init__(self, folder: Path, mark: Mark, stack: contextlib.ExitStack):
-        self.folder, self.mark = folder, mark
-        self.levels = self._open(LEVELS, NPY_HEADER + mark.samples, stack)
-        self.parameters = self._open(PARAMETERS, mark.parameter_bytes, stack)
+        self.folder, self.mark, self.stack, self.columns = folder, mark, stack, list[str]()
+        self.levels = self._open(LEVELS, NPY_HEADER + mark.samples)
+        self.levels.truncate(NPY_HEADER + mark.samples)
+        self.parameters = self._open(PARAMETERS, mark.parameter_bytes)
         self.append(np.zeros(0), "")
+
+    def set_columns(self, tracker: Tracker) -> None:
+        """Rewrite the table as far as the mark with the tracker's columns, if it has others.
+
+        A new level has NaN in the earlier rows. A run that was killed may have added a level beyond the checkpoint.
+        """
+        if (columns := ["time_s", *tracker.columns()]) == self.columns:
+            return
+        path, end = self.folder / PARAMETERS, (self.mark.samples + 0.5) / tracker.sample_rate
+        self.parameters.close()
+        with atomic(path) as draft, path.open(newline="") as old, draft.open("w", newline="") as new:
+            writer = csv.DictWriter(new, columns, "nan", "ignore", lineterminator="\n")
+            writer.writeheader()
+            rows = csv.DictReader(line for line in old if line.endswith("\n"))
+            writer.writerows(itertools.takewhile(lambda row: float(row["time_s"]) < end, rows))
+        self.columns, self.parameters = columns, self.stack.enter_context(path.open("ab"))
+        self.mark = dataclasses.replace(self.mark, parameter_bytes=self.parameters.tell())
 
     def append(self, levels: np.ndarray, row: str) -> None:
         samples = self.mark.samples + len(levels)
@@ -122,25 +143,24 @@ class Output:
         self.parameters.write(row.encode())
         self.levels.flush()
         self.parameters.flush()
-        self.mark = dataclasses.replace(self.mark, samples=samples, parameter_bytes=self.parameters.tell())
+        self.mark = dataclasses.replace(
+            self.mark, samples=samples, parameter_bytes=self.mark.parameter_bytes + len(row)
+        )
 
     def save(self, tracker: Tracker, mark: Mark) -> None:
         """The outputs reach the disk first, so a checkpoint never refers to more than they hold."""
         os.fsync(self.levels.fileno())
         os.fsync(self.parameters.fileno())
-        extra = {"mark": dataclasses.asdict(mark), "sample_rate": tracker.sample_rate, "baseline": tracker.baseline}
-        store.save(self.folder / CHECKPOINT, tracker.state, extra=extra)
+        extra = {**tracker._asdict(), "mark": dataclasses.asdict(mark)}
+        store.save(self.folder / CHECKPOINT, extra.pop("state"), extra=extra)
 
-    def _open(self, name: str, size: int, stack: contextlib.ExitStack) -> IO[bytes]:
+    def _open(self, name: str, size: int) -> IO[bytes]:
         path, fresh = self.folder / name, not self.mark.parameter_bytes
         if not fresh and not (path.exists() and path.stat().st_size >= size):
             raise ValueError(
                 f"{path} is missing or shorter than when the checkpoint was made, so it cannot be continued"
             )
-        file = stack.enter_context(path.open("wb" if fresh else "rb+"))
-        file.truncate(size)
-        file.seek(size)
-        return file
+        return self.stack.enter_context(path.open("wb" if fresh else "rb+"))
 
 
 def _follow(tracker: Tracker, blocks: Iterator[np.ndarray], size: int, output: Output) -> Tracker:
@@ -151,6 +171,7 @@ def _follow(tracker: Tracker, blocks: Iterator[np.ndarray], size: int, output: O
                 output.save(*done)
                 saved = time.monotonic()
             tracker, levels = tracker.advance(block, size)
+            output.set_columns(tracker)
             end = (output.mark.samples + len(block)) / tracker.sample_rate
             output.append(levels, ",".join([f"{end:.12g}", *(f"{x:.7g}" for x in tracker.values())]) + "\n")
             done = tracker, output.mark
@@ -159,16 +180,18 @@ def _follow(tracker: Tracker, blocks: Iterator[np.ndarray], size: int, output: O
     return tracker
 
 
-def _load(path: Path, sample_rate: float) -> tuple[Tracker, Mark]:
+def _load(path: Path, sample_rate: float, memory: float, levels: int | None) -> tuple[Tracker, Mark]:
+    """A checkpoint that does not state its memory and number of levels takes those given."""
     state, extra = store.load(path), store.extra(path)
     if not {"mark", "sample_rate", "baseline"} <= set(extra or ()):
         raise ValueError(f"{path} is not a checkpoint of `track`")
     if not math.isclose(extra["sample_rate"], sample_rate, rel_tol=1e-3):
         raise ValueError(f"{path} was made at {extra['sample_rate']:g} Hz, not {sample_rate:g} Hz")
-    return Tracker(state, extra["sample_rate"], Baseline(*extra["baseline"])), Mark(**extra["mark"])
+    settings = extra.get("memory", memory), extra.get("levels", levels), Lookout(*extra.get("lookout", ()))
+    return Tracker(state, extra["sample_rate"], Baseline(*extra["baseline"]), *settings), Mark(**extra["mark"])
 
 
-def _blocks(chunks: Iterable[Any], size: int) -> Iterator[np.ndarray]:
+def _blocks(chunks: Iterable[np.ndarray], size: int) -> Iterator[np.ndarray]:
     """Blocks of one size, and a shorter one at the end, so that results do not depend on how samples arrive."""
     waiting, count = [], 0
     for chunk in chunks:

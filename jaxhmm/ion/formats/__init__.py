@@ -35,11 +35,11 @@ class Recording(NamedTuple):
 
 
 def read(path: PathLike, **options: Any) -> Recording:
-    """Read an ABF, Axograph or WinEDR file, a CSV, TSV or ATF table, a `.npy` array or raw binary; "-" is stdin.
+    """Read an ABF, Axograph or WinEDR file, a table, a `.npy`, `.npz` or `.mat` file, or raw binary; "-" is stdin.
 
     Args:
         sample_rate: In Hz. It overrides the file's, or that of its time column.
-        channel: A channel's or column's name, or its number from 1. "all" takes each column as an episode.
+        channel: A channel's, column's or variable's name, or its number from 1. "all" takes each as an episode.
         episodes: The numbers, from 1, of those to read.
         decimal: "." or ",", for a table in which that is ambiguous.
         empty_rows: "missing" or "skip", for a table that has such rows but no time column.
@@ -74,6 +74,8 @@ def stream(path: PathLike, **options: Any) -> Iterator[Source]:
                 source = instruments.recording(path, chosen)
             elif suffix == ".npy":
                 source = binary.array(path, chosen)
+            elif suffix in (".npz", ".mat"):
+                source = binary.variables(file, suffix, chosen)
             else:
                 source = text.table(stack.enter_context(text.decoded(file, suffix)), chosen)
             rate = source.sample_rate if chosen.sample_rate is None else chosen.sample_rate

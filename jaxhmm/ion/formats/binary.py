@@ -1,14 +1,18 @@
-"""NumPy arrays and raw binary samples."""
+"""NumPy's and MATLAB's arrays, and raw binary samples."""
 
 import itertools
-from collections.abc import Iterator
-from typing import IO, Any
+import re
+from collections.abc import Iterator, Mapping
+from typing import IO
 
 import numpy as np
 
 from jaxhmm.files import PathLike
-from jaxhmm.ion.formats import columns
+from jaxhmm.ion.formats import columns, foreign
 from jaxhmm.ion.formats.source import BLOCK, Blocks, Options, Source, find_channel
+
+SHORTEST = 16  # a variable with fewer values is a setting, and not a signal
+RATE = re.compile(r"(.*\.)?(fs|sr|sampl(e|ing)_?(rate|freq(uency)?))(_?hz)?", re.IGNORECASE)
 
 
 def raw(file: IO[bytes], options: Options) -> Source:
@@ -34,7 +38,7 @@ def raw(file: IO[bytes], options: Options) -> Source:
 def array(path: PathLike, options: Options) -> Source:
     """A `.npy` file whose longer axis is time. A wide array's rows are episodes, and a tall one is a table."""
 
-    def load() -> Any:
+    def load() -> np.ndarray:
         """A new map for each block lets go of the pages that were read."""
         return np.lib.format.open_memmap(path, "r")
 
@@ -57,3 +61,43 @@ def array(path: PathLike, options: Options) -> Source:
     return columns.current(
         names, itertools.chain([first], rows), options, signals=["rows"] * len(names) if wide else None
     )
+
+
+def variables(file: IO[bytes], suffix: str, options: Options) -> Source:
+    """A `.npz` or `.mat` file. Its vectors are the columns of a table, and a matrix has an episode along each."""
+    found = dict(_numeric(_load(file, suffix)))
+    rates = {float(x) for name, x in found.items() if not x.ndim and RATE.fullmatch(name) and x >= columns.SLOWEST}
+    found = {name: x if len(x) == max(x.shape) else x.T for name, x in found.items() if x.ndim in (1, 2)}
+    found = {name: x.reshape(len(x), -1) for name, x in found.items() if len(x) >= SHORTEST}
+    if not found:
+        raise ValueError("it holds no vector or matrix of numbers that could be a current")
+    lengths = {len(x) for name, x in found.items() if name == options.channel or options.channel not in found}
+    if len(lengths) > 1:
+        raise ValueError(f"its variables {', '.join(found)} differ in length; choose one by name with --channel")
+    found = {name: x for name, x in found.items() if len(x) in lengths}
+    values, names = np.hstack(list(found.values()), dtype=float), [name for name, x in found.items() for _ in x.T]
+    # A matrix of a few columns may hold different signals, so only a wider one is taken for episodes unasked.
+    matrices = len(found) < len(names) and (max(x.shape[1] for x in found.values()) > 3 or options.channel in found)
+    rows = columns.Rows(1 + np.arange(len(values)), values)
+    source = columns.current(names, iter([rows]), options, names if matrices else None)
+    return source._replace(sample_rate=rates.pop()) if len(rates) == 1 and not source.sample_rate else source
+
+
+def _load(file: IO[bytes], suffix: str) -> Mapping[str, object]:
+    from scipy.io import loadmat
+
+    foreign.refuse(file.read(foreign.HEAD), suffix)
+    file.seek(0)
+    with foreign.explained(suffix):
+        return dict(np.load(file)) if suffix == ".npz" else loadmat(file, simplify_cells=True)
+
+
+def _numeric(values: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, np.ndarray]]:
+    """The arrays of real numbers by name, with those inside MATLAB's structures and cells."""
+    for name, value in values.items():
+        if isinstance(value, list) or (isinstance(value, np.ndarray) and value.dtype == object):
+            value = {str(i): x for i, x in enumerate(value, 1)}
+        if isinstance(value, dict):
+            yield from _numeric(value, f"{prefix}{name}.")
+        elif (array := np.squeeze(np.asarray(value))).dtype.kind in "iuf":
+            yield prefix + name, array

@@ -32,6 +32,7 @@ class Rows(NamedTuple):
     numbers: np.ndarray  # (N,) in the file, from 1
     values: np.ndarray  # (N, columns)
     empty: np.ndarray | bool = False  # (N,) which hold nothing at all
+    sweep: int = 0  # how many headings have started a new one
 
 
 def current(names: list[str], batches: Iterator[Rows], options: Options, signals: list[str] | None = None) -> Source:
@@ -131,8 +132,9 @@ def _sample_rate(interval: float, name: str) -> float:
 
 def _consecutive(batches: Iterator[Rows], chosen: Sequence[int], empty_rows: str | None) -> Blocks:
     """Each row is the next sample. Empty rows at the end are nothing, and others are ambiguous."""
-    waiting, since = 0, 0
+    waiting, since, sweep = 0, 0, 0
     for rows in batches:
+        waiting, sweep = waiting if rows.sweep == sweep else 0, rows.sweep
         empty = np.broadcast_to(rows.empty, len(rows.values))
         filled = np.flatnonzero(~empty)
         if len(filled):
@@ -144,7 +146,7 @@ def _consecutive(batches: Iterator[Rows], chosen: Sequence[int], empty_rows: str
                 )
             values = rows.values[filled] if empty_rows == "skip" else rows.values[: filled[-1] + 1]
             lead = np.full(waiting if empty_rows == "missing" else 0, np.nan)
-            for number, column in enumerate(chosen, 1):
+            for number, column in enumerate(chosen, sweep * len(chosen) + 1):
                 yield number, np.concatenate([lead, values[:, column]])
             waiting = 0
         after = rows.numbers[filled[-1] + 1 if len(filled) else 0 :]
@@ -153,14 +155,14 @@ def _consecutive(batches: Iterator[Rows], chosen: Sequence[int], empty_rows: str
 
 def _timed(batches: Iterator[Rows], column: int, interval: float, chosen: Sequence[int]) -> Blocks:
     """Where the time jumps, samples are missing. Where it starts again, so does an episode."""
-    origin, last, episode = None, 0.0, 0
+    origin, last, episode, sweep = None, 0.0, 0, 0
     for rows in batches:
         used = np.isfinite(rows.values[:, [column, *chosen]]).any(1)
         numbers, values = rows.numbers[used], rows.values[used]
         if not len(times := values[:, column]):
             continue
-        if origin is None:
-            origin, last = times[0], times[0] - interval
+        if origin is None or rows.sweep > sweep:
+            origin, last, episode, sweep = times[0], times[0] - interval, episode + rows.sweep - sweep, rows.sweep
         before = np.append(last, times[:-1])
         steps = np.rint((times - before) / interval)
         restarts = (steps < -1) & (times < origin + interval / 2)

@@ -10,11 +10,11 @@ import math
 import re
 import warnings
 from collections.abc import Iterator
-from typing import IO, NamedTuple
+from typing import IO, NamedTuple, cast
 
 import numpy as np
 
-from jaxhmm.ion.formats import columns
+from jaxhmm.ion.formats import columns, foreign
 from jaxhmm.ion.formats.source import BLOCK, Options, Source
 
 DELIMITERS = ("\t", ";", "|", ",", " ")
@@ -25,6 +25,10 @@ NUMERIC = re.compile(r"\W{0,2}\d(?!\d*[-:/]\d)")  # meant as a number, even if i
 COMMENT = re.compile(r"#(?!N/A|DIV/0|VALUE!|REF!|NUM!|NAME\?)")
 GROUPED = {mark: re.compile(rf"[-+\u2212]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+(?![\d\{mark}])") for mark in ".,"}
 SPLIT_NUMBER = re.compile(r"(^|,)(-0,\d|-?\d+,0\d)")  # no two whole numbers are written like this
+ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]  # the last is Latin-1 as Windows writes it
+CONTROL = re.compile(r"[\x00-\x06]")  # characters that no table holds
+DWELLS = re.compile(r"\W*Segment:\s*\d+\W+Dwells:", re.IGNORECASE)
+SWEEP = re.compile(r"\W*(Series|Sweep)[_ ]\d+(_\d+)+")  # HEKA's heading, after which the titles come again
 SAMPLED = 2000  # lines from which the layout is judged
 
 
@@ -76,14 +80,23 @@ class Layout(NamedTuple):
 
 def decoded(file: IO[bytes], suffix: str) -> IO[str]:
     """The file as text, with any of the three line endings."""
-    return io.TextIOWrapper(gzip.open(file) if suffix == ".gz" else file, "utf-8-sig", "replace")
+    import charset_normalizer
+
+    buffered = io.BufferedReader(cast(io.RawIOBase, gzip.GzipFile(fileobj=file) if suffix == ".gz" else file))
+    head = buffered.peek()
+    whole = head.rstrip(bytes(range(128, 256)))  # the head may end within a character
+    found = charset_normalizer.from_bytes(whole, cp_isolation=ENCODINGS, threshold=math.inf).best()
+    if found is None or CONTROL.search(str(found)):
+        foreign.refuse(head, suffix)
+        raise ValueError(foreign.UNKNOWN)
+    return io.TextIOWrapper(buffered, found.encoding, "replace")
 
 
 def table(file: IO[str], options: Options) -> Source:
     """The current in a table. Its layout is judged from the first lines, and the others must follow it."""
-    head = list(itertools.islice(file, BLOCK))
-    if any("\0" in line for line in head[:SAMPLED]):
-        raise ValueError("it is not UTF-8 text; save a table as that, or give --dtype for raw binary")
+    head = [line.removeprefix("\ufeff") for line in itertools.islice(file, BLOCK)]
+    if any(DWELLS.match(line) for line in head[:SAMPLED]):
+        raise ValueError("it is a QuB dwell-time (DWT) file: it holds the events of an idealisation, and no current")
     skipped, signals = _atf_header(head)
     layout = _layout(head[skipped:], options.decimal)
     start = next((i for i in range(skipped, len(head)) if _is_row(head[i], layout)), None)
@@ -208,16 +221,18 @@ def _names(above: list[str], layout: Layout) -> list[str]:
 
 
 def _rows(batches: Iterator[list[str]], first: int, layout: Layout) -> Iterator[columns.Rows]:
-    """Batches of lines as numbers. Text may follow the last row, but may not come between rows."""
-    complaint = None
+    """Batches of lines as numbers. Text may follow the last row or head a sweep, but may not come between rows."""
+    complaint, sweep, heading = None, 0, False
     for lines in batches:
         numbers, first = first + np.arange(len(lines)), first + len(lines)
-        if not complaint and (plain := layout.parse_plain(lines)) is not None:
-            yield columns.Rows(numbers, plain)
+        if not (complaint or heading) and (plain := layout.parse_plain(lines)) is not None:
+            yield columns.Rows(numbers, plain, sweep=sweep)
             continue
         rows = []
         for number, line in zip(numbers, lines, strict=True):
-            if COMMENT.match(line):
+            if SWEEP.match(line) and not heading:
+                sweep, heading = sweep + 1, True
+            if (heading := heading and not _is_row(line, layout)) or COMMENT.match(line):
                 continue
             blank = not line.strip(' \t\n;,|"\x1a') and line.strip() != '""'  # pandas' NaN in a lone column
             try:
@@ -229,6 +244,7 @@ def _rows(batches: Iterator[list[str]], first: int, layout: Layout) -> Iterator[
                 continue
             if complaint and not np.isnan(row).all():
                 raise ValueError(complaint)
-            rows.append([number, blank, *row])
-        found = np.array(rows, float).reshape(-1, 2 + len(layout.numeric))
-        yield columns.Rows(found[:, 0].astype(int), found[:, 2:], found[:, 1] == 1)
+            rows.append([sweep, number, blank, *row])
+        found = np.array(rows, float).reshape(-1, 3 + len(layout.numeric))
+        for part in np.split(found, np.flatnonzero(np.diff(found[:, 0])) + 1) if rows else ():
+            yield columns.Rows(part[:, 1].astype(int), part[:, 3:], part[:, 2] == 1, int(part[0, 0]))
