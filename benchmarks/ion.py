@@ -70,8 +70,8 @@ def accuracy():
 
 
 def coverage(seeds):
-    """A run that finds other states than the true ones counts as missing every rate."""
-    columns = "Simulation", "Macro-F1", "Right states", "95% intervals that hold", "Largest bias", "Typical error"
+    """A run that finds other states than the true ones, or rejects their fit, counts as missing every rate."""
+    columns = "Simulation", "Macro-F1", "Right states that fit", "95% intervals that hold", "Largest bias", "Typical error"
     heading(f"Ion channels: rates from {seeds} simulations of 5 s at 10 kHz", *columns)
     for name, (rates, recording, options) in SIMULATIONS.items():
         index, count = {"C": 0, "C1": 0, "C2": 1, "O": len(rates) - 1}, np.count_nonzero(rates)
@@ -80,7 +80,7 @@ def coverage(seeds):
             made = ion.simulate(50_000, RATE, rates, seed=1000 + seed, **recording)
             result = ion.idealize(made.current, RATE, closed="lowest", **options)
             scores.append(macro_f1(made.open_channels, result.path))
-            if len((found := result.rates).moves) == count:
+            if len((found := result.rates).moves) == count and not found.misfit:
                 misses.append(np.log(found.value / [rates[index[a]][index[b]] for a, b in found.moves]))
                 errors.append(found.error / found.value)
         held, bias = np.sum(np.abs(misses) < 1.96 * np.array(errors)), np.abs(np.mean(misses, 0)).max()

@@ -101,6 +101,21 @@ def drift(residual: np.ndarray, sample_rate: float, weights: np.ndarray | float 
     return level + np.interp(np.arange(len(residual)), size * (np.arange(seen[0] - 1, seen[-1] + 2) + 0.5) - 0.5, curve)
 
 
+def level_errors(
+    residual: np.ndarray, weights: np.ndarray, path: np.ndarray, pieces: Sequence[slice], sample_rate: float
+) -> np.ndarray:
+    """What each level adds to the (T,) `residual`, from comparing levels within blocks too short to drift."""
+    starts = np.concatenate([np.arange(x.start, x.stop, drift_block(x.stop - x.start, sample_rate)) for x in pieces])
+    count = path.max() + 1
+    cells = np.repeat(np.arange(len(starts)), np.diff(starts, append=len(path))) * count + path
+    terms = weights, weights * np.nan_to_num(residual)
+    totals, sums = (np.bincount(cells, x, len(starts) * count).reshape(-1, count) for x in terms)
+    shares = totals / np.maximum(totals.sum(1, keepdims=True), 1e-300)
+    # The least-squares equations for a constant in each block and one for each level, with the former eliminated.
+    contrasts = np.diag(totals.sum(0) + 10 * weights.max()) - shares.T @ totals
+    return np.linalg.lstsq(contrasts, sums.sum(0) - sums.sum(1) @ shares)[0]
+
+
 def drift_block(length: int, sample_rate: float) -> int:
     """The samples over which the drift of an episode is averaged."""
     return max(1, min(int(sample_rate / (8 * MAX_DRIFT)), length // 8))

@@ -165,6 +165,7 @@ class Chain(NamedTuple):
             x = y[settled & (path == k)]
             if len(x) < SKEW_SAMPLES * self.rise:
                 continue
+            x = x[:: 1 + len(x) // 2**15]
             peak, spread = np.median(x), deviation[k]
             outward = -1 if k == 0 else 1 if k == len(mean) - 1 else np.sign(peak - x.mean()) or 1
             for _ in range(20):  # mean shift, with a window that narrows to the noise

@@ -14,6 +14,7 @@ from jaxhmm.ion.scheme import Scheme
 
 MOST_STEPS = 6  # in a dead time: the likelihood's cost grows with their square
 HALF_AMPLITUDE = 0.54  # the pulse that just reaches it, in rise times of a Gaussian filter
+POOLED = 5  # steps of the likelihood in a brief visit, at least
 RARE = 0.1  # the share of the transitions that may be harder to see than the detection limit says
 
 
@@ -79,7 +80,7 @@ class Gating(NamedTuple):
     def rates(self, sample_rate: float, scheme: Scheme | None, channels: int, closed: int | None, dead: int) -> Rates:
         """Fit the samples if nothing blurs them; and otherwise the visits, allowing for those that are missed."""
         count, resolved = len(self.chain.mean), self._resolution(dead)
-        stride, least = (1, 1) if self.chain.rise <= starts.FILTERED and dead <= 1 else resolved
+        stride, least = (self._pooled(), 1) if self.chain.rise <= starts.FILTERED and dead <= 1 else resolved
         visits = self.visits(stride, least)
         nothing = Rates((), np.zeros(0), np.zeros(0), np.zeros((count, count)), np.arange(count), 0.0)
         if not visits.jumps.any():
@@ -90,22 +91,24 @@ class Gating(NamedTuple):
             likelihood = likelihoods.of_visits(self.stretches(stride), level, least)
         else:
             emissions = self.chain.merged(range(count)).model().emissions
-            likelihood = likelihoods.of_samples([_scores(emissions, y, previous(y)) for y in self.episodes], level)
+            scores = (np.asarray(_scores(emissions, y, previous(y))) for y in self.episodes)
+            pooled = [np.add.reduceat(x, np.arange(0, len(x), stride)) for x in scores]
+            likelihood = likelihoods.of_samples(pooled, level)
         if likelihood is None:
             return nothing
         chosen, value, errors = kinetics.fit(likelihood, chosen, channels, visits, given=scheme is not None)
-        value = value / stride
+        value = value * sample_rate / stride
         generator = np.tensordot(value, chosen.patch(channels)[1], 1)
-        misfit, widening = adequacy.check(self.stretches(resolved[0]), generator * resolved[0], level, resolved[1])
-        return Rates(
-            moves=tuple((chosen.names[i], chosen.names[j]) for i, j in chosen.moves),
-            value=value * sample_rate,
-            error=value * sample_rate * errors * (np.nan if misfit else widening),
-            generator=generator * sample_rate,
-            level=level,
-            dead_time=(least - 0.5) * stride / sample_rate if least > 1 else 0.0,
-            misfit=misfit,
-        )
+        dwells = adequacy.check(self.stretches(resolved[0]), generator, level, resolved[1], resolved[0] / sample_rate)
+        widening = np.sqrt(max(x.excess for x in dwells)) if all(x.fits for x in dwells) else np.nan
+        moves = tuple((chosen.names[i], chosen.names[j]) for i, j in chosen.moves)
+        dead_time = (least - 0.5) * stride / sample_rate if least > 1 else 0.0
+        return Rates(moves, value, value * errors * widening, generator, level, dead_time, tuple(dwells))
+
+    def _pooled(self) -> int:
+        """The samples that can share one state, where noise hides all but visits many times as long."""
+        lengths = events.runs(np.concatenate(self.paths))[1]
+        return max(int(min(self.limit, np.quantile(lengths, RARE)) / POOLED), 1)
 
     def _resolution(self, dead: int) -> tuple[int, int]:
         """The stride at which to read the path, and the steps that a visit must last.

@@ -13,6 +13,7 @@ FEWEST, FEWEST_IF_ALIKE = (
 )  # visits on either side of a jump; and if it is one step high, so that it looks like one
 OUTLASTS = 2.0  # times the longest visit, which either side of such a jump must last
 STRAGGLERS = 0.05  # the share of the visits that may be given to a wrong level
+APART = 3.0  # deviations between levels that are counted separately
 BETTER = 4.0  # times fewer visits that a shifted copy must leave unmatched
 SIDE = 3  # blocks of the drift that are compared on either side of a small jump
 SIGNIFICANT = 7.0  # deviations of that comparison
@@ -20,7 +21,9 @@ SIGNIFICANT = 7.0  # deviations of that comparison
 
 def in_levels(y: np.ndarray, path: np.ndarray, chain: Chain) -> dict[int, float]:
     """The size of the jump at each sample where the channel goes on gating as before, between other currents."""
-    path, deviation = events.without_transits(path, int(np.ceil(2 * chain.rise))), chain.deviation
+    # A level on one side may lie so near to one on the other that the path confuses them.
+    deviation, distinct = chain.deviation, np.diff(chain.mean, prepend=-np.inf) > APART * chain.deviation
+    path = events.without_transits((np.cumsum(distinct) - 1)[path], int(np.ceil(2 * chain.rise)))
     starts, lengths, levels = events.runs(path)
     counts = np.eye(len(deviation))[levels]
     edges = [0, *_changes(counts, 0, len(levels)), len(levels)]

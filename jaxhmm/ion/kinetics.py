@@ -9,6 +9,7 @@ import numpy as np
 from scipy import optimize
 
 from jaxhmm.ion import events
+from jaxhmm.ion.adequacy import Dwells
 from jaxhmm.ion.chain import equilibrium
 from jaxhmm.ion.likelihoods import Likelihood
 from jaxhmm.ion.scheme import Scheme
@@ -32,7 +33,7 @@ class Rates(NamedTuple):
         generator: (K, K) in 1/s, of all the channels together.
         level: (K,) of each of those states.
         dead_time: Visits shorter than this many seconds were treated as missed. 0 if the samples were fitted.
-        misfit: The levels whose dwell times the scheme fails to predict.
+        dwells: Each level's dwell times against the scheme's prediction.
     """
 
     moves: tuple[tuple[str, str], ...]
@@ -41,7 +42,12 @@ class Rates(NamedTuple):
     generator: np.ndarray
     level: np.ndarray
     dead_time: float
-    misfit: tuple[int, ...] = ()
+    dwells: tuple[Dwells, ...] = ()
+
+    @property
+    def misfit(self) -> list[int]:
+        """The levels whose dwell times the scheme fails to predict."""
+        return [level for level, dwells in enumerate(self.dwells) if not dwells.fits]
 
     @property
     def interval(self) -> np.ndarray:

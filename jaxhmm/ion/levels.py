@@ -190,14 +190,13 @@ class _Fit:
         # The edges of steps, and a level with slow noise of its own, say little about the baseline.
         precision = (1 - chain.correlation) / (1 + chain.correlation) / chain.deviation**2
         weights = np.where(np.isnan(left), 0, precision[path] * (events.interior(path, chain.edge) + 1e-3))
-        # Unresolved events pull a level's mean toward the others, which would pass for drift wherever it is in use.
-        sums, totals = (np.bincount(path, x, len(precision)) for x in (weights * np.nan_to_num(left), weights))
-        left -= (sums / np.maximum(totals, 1e-300) - sums.sum() / totals.sum())[path]
         if sharing:
             left += self.shared
             self.shared = sweeps.shared(left, self.cuts, chain.rise)
             left -= self.shared
         left += self.drift
+        # A level whose current is a little off would pass for drift wherever it is in use.
+        left -= baseline.level_errors(left, weights, path, self._pieces(), self.sample_rate)[path]
         for span in self._pieces():
             for at in jumps.in_residual(left[span], weights[span], self.sample_rate, np.median(chain.deviation)):
                 self._add_jump(span.start + at)

@@ -6,25 +6,27 @@ apparent visit is a power of that larger chain, and the record is a product with
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from scipy import linalg
 
-from jaxhmm import engine
+from jaxhmm import engine, pad
 from jaxhmm.ion import events
-from jaxhmm.models import pad
+from jaxhmm.ion.chain import equilibrium
 
 Likelihood = Callable[[np.ndarray], tuple[float, np.ndarray]]  # a (K, K) generator's value and gradient
+Scaled = tuple[Array, Array]  # matrices, and the logarithms of the factors taken out of them
 
 HALVINGS = 32
 BITS = 30  # of a visit's length
 TINY = 1e-250
 
 
-class Dwells(NamedTuple):
+class Distinct(NamedTuple):
     """The U distinct apparent visits to each of L levels, and the order in which E of them occur."""
 
     powers: np.ndarray  # (L, U) steps taken before the one that ends the visit
@@ -62,22 +64,20 @@ def of_visits(paths: list[np.ndarray], level: np.ndarray, least: int) -> Likelih
     for k, (found, index) in enumerate(distinct):
         table[k, : len(found)], order[np.flatnonzero(levels == k)] = found, k * width + index
     first = np.pad(first, (0, len(order) - len(first)), constant_values=-1)
-    dwells = Dwells(table // (count + 1), table % (count + 1) - 1, order, first, np.array(len(keys)))
-    return _bind(_visits, dwells, *_layout(level, least))
+    tabled = Distinct(table // (count + 1), table % (count + 1) - 1, order, first, np.array(len(keys)))
+    return _bind(_visits, tabled, *_layout(level, least))
 
 
 def survival(generator: np.ndarray, level: np.ndarray, least: int, lengths: np.ndarray) -> np.ndarray:
     """(L, N) the chance that an apparent visit to each level lasts more than each of (N,) whole `lengths`."""
-    from scipy import linalg
-
     links, allowed, entries = _layout(level, least)
     step = links * np.kron(linalg.expm(generator), np.ones((least, least)))
-    law = _stationary(step, np)
+    shares = equilibrium(step - np.eye(len(step)))
     found = np.zeros((len(allowed), len(lengths)))
     for k, (inside, entry) in enumerate(zip(allowed, entries.sum(1), strict=True)):
         # Visits begin where a run reaches `least` and the last run to do so was on another level.
         settled = entries.sum((0, 1))
-        elsewhere = (law * (settled - entry)) @ linalg.inv(np.eye(len(law)) - step * (1 - settled))
+        elsewhere = (shares * (settled - entry)) @ linalg.inv(np.eye(len(shares)) - step * (1 - settled))
         start = elsewhere @ step * entry
         found[k] = [(start @ np.linalg.matrix_power(step * inside, n)).sum() / max(start.sum(), TINY) for n in lengths]
     return found
@@ -104,37 +104,36 @@ def _layout(level: np.ndarray, least: int) -> tuple[np.ndarray, np.ndarray, np.n
 @jax.value_and_grad
 def _samples(generator: Array, scores: Array, lengths: Array, level: Array) -> Array:
     step = _exponential(generator)
-    dynamics = engine.Dynamics(_log(_stationary(step, jnp)), _log(step))
-    return engine.log_prob(dynamics, scores[..., level].astype(step.dtype), lengths).sum()
+    return engine.log_prob(_stationary(step), scores[..., level].astype(step.dtype), lengths).sum()
 
 
 @jax.jit
 @jax.value_and_grad
-def _visits(generator: Array, dwells: Dwells, links: Array, allowed: Array, entries: Array) -> Array:
+def _visits(generator: Array, visits: Distinct, links: Array, allowed: Array, entries: Array) -> Array:
     least, moves = len(links) // len(generator), _exponential(generator)
     step = links * jnp.kron(moves, jnp.ones((least, least)))
 
-    def square(carry: Any, bit: Array) -> Any:
+    def square(carry: tuple[Scaled, Scaled], bit: Array) -> tuple[tuple[Scaled, Scaled], None]:
         (rows, row_scale), (power, power_scale) = carry
-        used = (dwells.powers >> bit) & 1 == 1
+        used = (visits.powers >> bit) & 1 == 1
         rows = jnp.where(used[..., None, None], jnp.einsum("lujs,lst->lujt", rows, power), rows)
         row_scale += jnp.where(used, power_scale[:, None], 0)
         return (_rescale(rows, row_scale), _rescale(power @ power, 2 * power_scale)), None
 
-    rows = jnp.broadcast_to(entries[:, None], (*dwells.powers.shape, *entries.shape[1:]))
-    start = (rows, jnp.zeros(dwells.powers.shape)), (step[None] * allowed[:, None], jnp.zeros(len(allowed)))
+    rows = jnp.broadcast_to(entries[:, None], (*visits.powers.shape, *entries.shape[1:]))
+    start = (rows, jnp.zeros(visits.powers.shape)), (step[None] * allowed[:, None], jnp.zeros(len(allowed)))
     ((rows, scale), _), _ = jax.lax.scan(square, start, jnp.arange(BITS))
     # Where the data end, any next step will do.
-    exits = jnp.concatenate([entries, jnp.ones_like(entries[:1]) / entries.shape[1]])[dwells.following]
+    exits = jnp.concatenate([entries, jnp.ones_like(entries[:1]) / entries.shape[1]])[visits.following]
     table = _log(jnp.einsum("lujs,st,luit->luji", rows, step, exits)) + scale[..., None, None]
-    matrices = table.reshape(-1, *table.shape[2:])[dwells.order]
+    matrices = table.reshape(-1, *table.shape[2:])[visits.order]
 
     # A stretch starts at equilibrium within its first level, whatever came before.
-    law = entries @ jnp.repeat(_stationary(moves, jnp), least)
-    initial = _log(law / law.sum(1, keepdims=True))
-    scores = jnp.where(dwells.first[:, None] >= 0, initial[dwells.first] + jnp.log(law.shape[1]), 0)
-    uniform = jnp.full(law.shape[1], -jnp.log(law.shape[1]))
-    return engine.log_prob(engine.Dynamics(uniform, matrices), jnp.pad(scores, ((0, 1), (0, 0))), dwells.size + 1)
+    shares = entries @ jnp.repeat(jnp.exp(_stationary(moves).log_initial), least)
+    initial = _log(shares / shares.sum(1, keepdims=True))
+    scores = jnp.where(visits.first[:, None] >= 0, initial[visits.first] + jnp.log(shares.shape[1]), 0)
+    uniform = jnp.full(shares.shape[1], -jnp.log(shares.shape[1]))
+    return engine.log_prob(engine.Dynamics(uniform, matrices), jnp.pad(scores, ((0, 1), (0, 0))), visits.size + 1)
 
 
 def _exponential(generator: Array) -> Array:
@@ -143,12 +142,11 @@ def _exponential(generator: Array) -> Array:
     return jnp.eye(len(generator)) + change
 
 
-def _stationary(step: Any, arrays: Any) -> Any:
-    ones = arrays.ones(len(step))
-    return arrays.linalg.solve((arrays.eye(len(step)) - step + 1).T, ones)
+def _stationary(step: Array) -> engine.Dynamics:
+    return engine.stationary(engine.Dynamics(jnp.zeros(len(step)), _log(step)))
 
 
-def _rescale(matrices: Array, log_scale: Array) -> tuple[Array, Array]:
+def _rescale(matrices: Array, log_scale: Array) -> Scaled:
     peak = jax.lax.stop_gradient(jnp.maximum(matrices.max((-2, -1)), TINY))
     return matrices / peak[..., None, None], log_scale + jnp.log(peak)
 
@@ -161,7 +159,7 @@ def _padded(size: int) -> int:
     return max(256, 1 << (size - 1).bit_length())
 
 
-def _bind(function: Callable[..., Any], *data: Any) -> Likelihood:
+def _bind(function: Callable[..., tuple[Array, Array]], *data: object) -> Likelihood:
     """Differences of gradients need float64, whatever the caller's setting."""
 
     def likelihood(generator: np.ndarray) -> tuple[float, np.ndarray]:

@@ -7,9 +7,8 @@ from matplotlib.ticker import NullFormatter
 from scipy import special
 
 from jaxhmm import HSMM
-from jaxhmm.ion import likelihoods, sampling
+from jaxhmm.ion import adequacy, sampling
 from jaxhmm.ion.formats.source import PICOAMPERES
-from jaxhmm.ion.gating import MOST_STEPS
 from jaxhmm.ion.result import Idealization
 
 DATA, SMOOTHED, FIT, BASELINE, ASIDE = "0.68", "0.25", "#c1272d", "#0b6aa8", "#e8a33d"
@@ -17,7 +16,6 @@ COLUMNS = 4
 PIXELS = 1500
 SHOWN = 40  # events in the close-up, at most
 ZOOM = 150  # typical events of the briefer kind that would fill it, at most
-BINS_PER_DECADE = 6
 
 
 def figure(result: Idealization, *, unit: str = "", title: str = "") -> Figure:
@@ -38,11 +36,13 @@ def figure(result: Idealization, *, unit: str = "", title: str = "") -> Figure:
     levels = range(len(amplitudes) if len(amplitudes) > 1 else 0)
     rows = -(-(len(levels) + 1) // COLUMNS)
     columns = max(-(-(len(levels) + 1) // rows), 2)
-    drawing = Figure(figsize=(13, 5.2 + 2.6 * rows), layout="constrained")
-    grid = drawing.add_gridspec(2 + rows, columns)
+    # Margins are fixed, since a layout engine draws the figure twice.
+    drawing = Figure(figsize=(13, height := 5.6 + 2.7 * rows))
+    margins = {"left": 0.06, "right": 0.985, "bottom": 0.55 / height, "top": 1 - 0.7 / height}
+    grid = drawing.add_gridspec(2 + rows, columns, hspace=0.45, wspace=0.07 * columns, **margins)
     whole, close = drawing.add_subplot(grid[0, :]), drawing.add_subplot(grid[1, :])
     panels = [drawing.add_subplot(grid[2 + i // columns, i % columns]) for i in range(len(levels) + 1)]
-    drawing.suptitle(title, parse_math=False)
+    drawing.suptitle(title, y=1 - 0.1 / height, parse_math=False)
 
     times, span = result.start + np.arange(len(raw)) / rate, _close_up(result, firsts)
     _trace(whole, times, raw, DATA, "recording")
@@ -115,39 +115,33 @@ def _dwells(axes: Axes, result: Idealization, level: int) -> None:
     if not len(lengths):
         axes.set(xticks=[], yticks=[])
         return
-    # A bin holds whole lengths, so its count is scaled to the nominal width in the logarithm.
-    decades = np.arange(np.log10(lengths.min()), np.log10(2.5 * lengths.max()), 1 / BINS_PER_DECADE)
-    edges = np.unique(np.round(10**decades)).astype(int)
-    widths = np.diff(np.log10(edges - 0.5)) * BINS_PER_DECADE
-    axes.stairs(np.histogram(lengths, edges - 0.5)[0] / widths, step * (edges - 0.5), fill=True, color=DATA)
-    if (surviving := _survival(result, level, edges - 1)) is not None:
-        least = max(round(max(result.detection_limit, result.dead_time) * result.sample_rate), 1)
-        first = min(int(np.searchsorted(edges, least)), len(edges) - 2)
-        centres = np.sqrt((edges[1:] - 0.5) * (edges[:-1] - 0.5))
-        # A long visit has fewer places in which it is complete.
-        room = np.maximum(np.array([[len(x)] for x in result.episodes(result.path)]) - centres, 0).sum(0)
-        expected = -np.diff(surviving) * room
-        expected *= (lengths >= edges[first]).sum() / max(expected[first:].sum(), 1e-300)
-        label = "model: does not fit" if not result.semi_markov and level in result.rates.misfit else "model"
-        axes.plot(step * centres[first:], np.maximum(expected / widths, 0)[first:], color=FIT, label=label)
-        axes.legend(frameon=False)
+    edges = adequacy.log_bins(lengths.min(), lengths.max()) - 0.5
+    _histogram(axes, step * edges, np.histogram(lengths, edges)[0], DATA, "all")
+    if isinstance(result.model, HSMM):
+        lasting = (edges - 0.5).astype(int)
+        surviving = np.exp(result.model.dynamics().duration_weights(max(lasting[-1] + 1, 1024))[1][:, level])[lasting]
+        _curve(axes, step * edges, -np.diff(surviving) * len(lengths) / surviving[0], "model")
+    elif result.rates.dwells:
+        # The scheme is judged on the events that are certain to be found, each with any briefer ones inside it.
+        seconds, observed, expected, fits, _ = result.rates.dwells[level]
+        bins = np.flatnonzero(observed).max(initial=0) + 3
+        _histogram(axes, 1e3 * seconds[: bins + 1], observed[:bins], SMOOTHED, "resolved", fill=False)
+        _curve(axes, 1e3 * seconds[: bins + 1], expected[:bins], "model" if fits else "model: no fit")
+    axes.legend(frameon=False, fontsize="small", handlelength=1, loc="upper right")
     axes.set_yscale("function", functions=(lambda x: np.sqrt(np.maximum(x, 0)), np.square))
-    axes.set(xscale="log", xlabel="Dwell time, ms", ylabel="Events (square-root scale)", ylim=(0, None))
+    axes.set(xscale="log", xlabel="Dwell time, ms", ylabel="Events (square-root scale)", ylim=(0, 1.5 * axes.dataLim.y1))
     axes.xaxis.set_major_formatter("{x:g}")
     axes.xaxis.set_minor_formatter(NullFormatter())
 
 
-def _survival(result: Idealization, level: int, lengths: np.ndarray) -> np.ndarray | None:
-    """The chance that a visit lasts more than each of `lengths`, allowing for the events that are missed."""
-    if isinstance(result.model, HSMM):
-        return np.exp(result.model.dynamics().duration_weights(max(lengths.max() + 1, 1024))[1][:, level])[lengths]
-    if not result.rates.moves:
-        return None
-    dead = max(result.detection_limit + 0.5 / result.sample_rate, result.dead_time) * result.sample_rate
-    stride = int(np.ceil(dead / MOST_STEPS))
-    generator, coarse = (
-        result.rates.generator * stride / result.sample_rate,
-        np.unique([*lengths // stride, *lengths // stride + 1]),
-    )
-    surviving = likelihoods.survival(generator, result.rates.level, max(round(dead / stride), 1), coarse)[level]
-    return np.interp(lengths / stride, coarse, surviving)
+def _histogram(axes: Axes, edges: np.ndarray, counts: np.ndarray, color: str, label: str, fill: bool = True) -> None:
+    axes.stairs(_per_bin(edges, counts), edges, fill=fill, color=color, label=label)
+
+
+def _curve(axes: Axes, edges: np.ndarray, counts: np.ndarray, label: str) -> None:
+    axes.plot(np.sqrt(edges[1:] * edges[:-1]), _per_bin(edges, counts), color=FIT, label=label)
+
+
+def _per_bin(edges: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """A bin holds whole lengths, so its count is scaled to the nominal width in the logarithm."""
+    return counts / (np.diff(np.log10(edges)) * adequacy.BINS_PER_DECADE)

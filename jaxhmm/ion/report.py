@@ -121,6 +121,8 @@ def _about_the_rates(result: Idealization) -> Iterator[str]:
     if rates.misfit:
         yield f"The scheme does not fit the dwell times at level {', '.join(map(str, rates.misfit))}; see figure.png."
         yield "So these rates are only the nearest that it can come, and have no errors or intervals."
+        if len(result.amplitudes) > 3 and not result.channels:
+            yield "If the levels are those of identical channels, --channels and --scheme fit one channel's states."
     yield f"{'Move':10} {'Rate, 1/s':>10}" + ("" if rates.misfit else f" {'Error':>10}  95% interval")
     for (source, target), value, error, (low, high) in zip(*rates[:3], rates.interval, strict=True):
         spread = f" {error:10.3g}  {low:.4g} to {high:.4g}" if np.isfinite(error) else "   not determined by these data"

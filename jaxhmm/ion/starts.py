@@ -12,7 +12,7 @@ from jaxhmm.ion.sampling import spread
 SCALES = (1, 4, 16, 64)  # samples averaged, to bring levels out of the noise
 CLEAR = 0.1  # nats of negentropy, at which a histogram shows its levels well enough
 WINDOW = 0.05  # seconds in which the baseline moves by less than the noise
-ADRIFT = -2.2  # the fit of a window that is three deviations off: it shows a new level or a jump, and not drift
+ADRIFT = 0.8  # nats a sample by which a window fits worse than usual if it shows a new level or a jump, and not drift
 AGILITY = 4  # how much shorter the windows are that follow a quick drift
 BINS_PER_DEVIATION = 5
 QUIETEST = 1e-3  # noise, in deviations of the whole recording
@@ -177,19 +177,24 @@ def align(y: np.ndarray, size: int, deviation: float) -> np.ndarray:
     low, high = np.nanquantile(y, [1e-4, 1 - 1e-4])
     step = max(deviation / BINS_PER_DEVIATION, (high - low) / MAX_BINS)
     span = int((high - low) / step) + 4 * BINS_PER_DEVIATION
-    template = np.zeros(3 * span)
+    template, scores, total = np.zeros(3 * span), np.zeros(0), 0.0
     shifts = np.arange(-BINS_PER_DEVIATION, BINS_PER_DEVIATION + 1)
-    offsets, offset = np.zeros(-(-len(y) // size)), 0
+    offsets, offset, usual = np.zeros(-(-len(y) // size)), 0, -np.inf
     for i in range(len(offsets)):
         window = y[i * size : (i + 1) * size]
         bins = ((window[(window >= low) & (window <= high)] - low) / step).astype(int) + span
         if len(bins) and template.any():
-            density = ndimage.gaussian_filter1d(template, BINS_PER_DEVIATION / 3)
-            scores = np.log(density / density.max() + 0.02)  # the floor lets a new level appear without a pull
+            if template.sum() > 1.05 * total:  # a template that has hardly grown has hardly changed
+                total, density = template.sum(), ndimage.gaussian_filter1d(template, BINS_PER_DEVIATION / 3)
+                scores = np.log(density / density.max() + 0.02)  # the floor lets a new level appear without a pull
             used, counts = np.unique(bins - offset, return_counts=True)
             fits = scores.take(used - shifts[:, None], mode="clip") @ counts / len(bins)
-            if fits.max() > ADRIFT:
+            usual = fits.max() if np.isinf(usual) else usual
+            if fits.max() > usual - ADRIFT:
+                usual += (fits.max() - usual) / 16
                 offset += shifts[(fits - 0.1 * (shifts / BINS_PER_DEVIATION) ** 2).argmax()]
+            else:  # the past fades, or it would draw the new peaks onto the old
+                template, total = template * min(3 * len(bins) / template.sum(), 1), 0.0
         template += np.bincount(np.clip(bins - offset, 0, len(template) - 1), minlength=len(template))
         offsets[i] = offset * step
     return ndimage.uniform_filter1d(offsets - offsets.mean(), 3, mode="nearest")
