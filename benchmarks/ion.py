@@ -71,7 +71,14 @@ def accuracy():
 
 def coverage(seeds):
     """A run that finds other states than the true ones, or rejects their fit, counts as missing every rate."""
-    columns = "Simulation", "Macro-F1", "Right states that fit", "95% intervals that hold", "Largest bias", "Typical error"
+    columns = (
+        "Simulation",
+        "Macro-F1",
+        "Right states that fit",
+        "95% intervals that hold",
+        "Largest bias",
+        "Typical error",
+    )
     heading(f"Ion channels: rates from {seeds} simulations of 5 s at 10 kHz", *columns)
     for name, (rates, recording, options) in SIMULATIONS.items():
         index, count = {"C": 0, "C1": 0, "C2": 1, "O": len(rates) - 1}, np.count_nonzero(rates)

@@ -116,7 +116,8 @@ class _Fit:
                 moves[at:] += size
                 self._add_jump(at)
             if not found:
-                if not (faulty := faults.stretches(y, path, chain, spiked, doubting) & ~np.isnan(y)).any():
+                faulty = faults.stretches(y, path, chain, spiked, doubting)
+                if not (faulty & ~np.isnan(y)).any():
                     break
                 self.faulty |= faulty
 

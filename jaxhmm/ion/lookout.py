@@ -10,7 +10,7 @@ AWAY = 3.0  # deviations from every level
 STEADY = 1.5  # deviations, the most by which the samples of a visit to one level spread
 SHORTEST = 3  # means in a visit
 VISITS, REMEMBERED = 3, 12  # the visits to one current that make it a level, among the last so many
-NEARLY_ALL = 0.9
+MOST = 0.75  # of a block
 
 
 class Lookout(NamedTuple):
@@ -23,7 +23,8 @@ class Lookout(NamedTuple):
     def scan(self, y: np.ndarray, mean: np.ndarray, deviation: np.ndarray) -> tuple["Lookout", np.ndarray]:
         """The lookout after a block (T,), and which of its samples belong to none of the (L,) levels."""
         means = events.means(y, np.arange(0, len(y), self.size))
-        away = _distances(means, mean, deviation).min(0) > AWAY
+        distance = _distances(means, mean, deviation).min(0)
+        away, home = distance > AWAY, np.pad(distance < AWAY - 1, (0, 3))
         lost, sightings = np.zeros(len(means), bool), list(self.sightings)
         starts, lengths, outside = events.runs(away)
         long = outside & ((lengths >= SHORTEST) | (self.astray & (starts == 0)))
@@ -35,7 +36,7 @@ class Lookout(NamedTuple):
             beyond = means[start:stop].max() > mean.max() or means[start:stop].min() < mean.min()
             if (sudden or (start == 0 and self.astray)) and (steady or beyond):
                 lost[max(start - 1, 0) : stop + 1] = True
-                if steady and stop < len(means):  # it came back
+                if steady and home[stop + 1 : stop + 3].all():  # it came back
                     sightings.append(float(np.nanmean(inner)))
         lookout = self._replace(sightings=tuple(sightings[-REMEMBERED:]), astray=bool(lost[-1] and away[-1]))
         return lookout, np.repeat(lost, self.size)[: len(y)]
@@ -46,18 +47,18 @@ class Lookout(NamedTuple):
         alike = abs(seen[:, None] - seen) < STEADY * deviation
         return float(seen[alike[alike.sum(1).argmax()]].mean()) if (alike.sum(1) >= VISITS).any() else None
 
-    def jump(self, y: np.ndarray, lost: np.ndarray, mean: np.ndarray, deviation: np.ndarray) -> float | None:
-        """The shift of the baseline, if nearly all of a block is `lost` but gates between shifted levels."""
-        if lost.mean() < NEARLY_ALL:
-            return None
+    def jump(self, y: np.ndarray, mean: np.ndarray, deviation: np.ndarray) -> float | None:
+        """The shift of the baseline, if most of a block lies away from the levels but gates between shifted ones."""
         means = events.means(y, np.arange(0, len(y), self.size))
         means = np.sort(means[~np.isnan(means)])
+        if np.mean(_distances(means, mean, deviation).min(0) > AWAY) < MOST:
+            return None
         # The densest third of the samples lies on one level, which may be any of them.
         third = len(means) // 3
         peak = means[(means[third:] - means[: len(means) - third]).argmin() + third // 2]
         for shift in sorted(peak - mean, key=abs):
             near = _distances(means - shift, mean, deviation) < AWAY
-            if near.any(0).mean() > NEARLY_ALL * 0.8 and np.sum(near.sum(1) >= 2 * SHORTEST) > 1:
+            if near.any(0).mean() > MOST and np.sum(near.sum(1) >= 2 * SHORTEST) > 1:
                 return float(shift)
         return None
 

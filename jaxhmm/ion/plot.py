@@ -129,7 +129,9 @@ def _dwells(axes: Axes, result: Idealization, level: int) -> None:
         _curve(axes, 1e3 * seconds[: bins + 1], expected[:bins], "model" if fits else "model: no fit")
     axes.legend(frameon=False, fontsize="small", handlelength=1, loc="upper right")
     axes.set_yscale("function", functions=(lambda x: np.sqrt(np.maximum(x, 0)), np.square))
-    axes.set(xscale="log", xlabel="Dwell time, ms", ylabel="Events (square-root scale)", ylim=(0, 1.5 * axes.dataLim.y1))
+    axes.set(
+        xscale="log", xlabel="Dwell time, ms", ylabel="Events (square-root scale)", ylim=(0, 1.5 * axes.dataLim.y1)
+    )
     axes.xaxis.set_major_formatter("{x:g}")
     axes.xaxis.set_minor_formatter(NullFormatter())
 

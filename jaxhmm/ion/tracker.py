@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple, cast
 
+import jax
 import numpy as np
 from scipy import linalg
 
@@ -53,7 +54,8 @@ class Tracker(NamedTuple):
         """A tracker with the parameters of the first samples (T,), or None if they show just one level."""
         if np.count_nonzero(~np.isnan(y)) < MIN_SAMPLES:
             return None
-        found = idealize(y, sample_rate, levels)
+        with jax.enable_x64(False):  # only the tracking needs float64
+            found = idealize(y, sample_rate, levels)
         if (count := len(found.amplitudes)) == 1:
             return None
         path, drift = np.asarray(found.path), np.asarray(found.drift)
@@ -102,7 +104,7 @@ class Tracker(NamedTuple):
         lookout, lost = self.lookout.scan(y - hum, mean, deviation)
         if lost.any():
             fresh = Lookout(lookout.size)
-            if attempts and (shift := lookout.jump(y - hum, lost, mean, deviation)) is not None:
+            if attempts and (shift := lookout.jump(y - hum, mean, deviation)) is not None:
                 moved = self._replace(baseline=self.baseline._replace(offset=offset + scale * shift), lookout=fresh)
                 return moved._corrected(block, size, attempts - 1)
             if attempts and (state := self._with_level(lookout.newcomer(deviation.max()), size)):

@@ -14,6 +14,14 @@ def default_precision():
         yield
 
 
+@pytest.fixture(scope="package", autouse=True)
+def _compiler():
+    """In place of the suite's, which releases the programs after each module: these modules need the same ones."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.clear_caches()
+
+
 def simulate(rates=TWO_STATES, *arguments, length=LENGTH, **options):
     return ion.simulate(length, RATE, rates, *arguments, **options)
 

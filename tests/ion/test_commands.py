@@ -1,5 +1,6 @@
 import csv
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -74,6 +75,8 @@ def test_mistakes_get_one_line_and_lose_nothing(command, tmp_path):
         (["-o", tmp_path], "would overwrite"),
         (["-o", tmp_path / "out"], "give --sample-rate"),
         (["-o", tmp_path / "out", "--episodes", "3-1"], "rising ranges"),
+        (["-o", tmp_path / "out", "--window", "3-5"], "two times in seconds"),
+        (["-o", tmp_path / "out", "--sample-rate=100", "--window", ":0.6", "--exclude", "0.3:"], "left out, got 30"),
     ]:
         run = command("idealize", trace, *arguments)
         assert run.exit_code
@@ -149,3 +152,50 @@ def test_track_waits_on_a_pipe_for_gating_to_start(command, tmp_path, rng):
     levels = np.load(tmp_path / "levels.npy")
     assert (levels[:LENGTH] == -1).all()
     assert accuracy(levels[LENGTH:], made.open_channels) > 0.99
+
+
+@pytest.fixture(scope="module")
+def growing():
+    """Levels of 0 and 5, joined by 10 after the lead-in. Then the baseline jumps by 2."""
+    later = simulate([[0, 100], [200, 0]], channels=2, length=3 * LENGTH).open_channels
+    truth = np.r_[simulate(length=2 * LENGTH).open_channels, later]
+    noise = 0.5 * np.random.default_rng(0).normal(size=len(truth))
+    return 5 * truth + noise + 2 * (np.arange(len(truth)) >= 4 * LENGTH), truth
+
+
+def test_track_takes_up_a_new_level_and_follows_a_jump(growing, tmp_path):
+    y, truth = growing
+    ion.track([y], RATE, tmp_path / "whole", **SETTINGS)
+    assert accuracy(np.load(tmp_path / "whole/levels.npy"), truth) > 0.99
+    rows = np.genfromtxt(tmp_path / "whole/parameters.csv", delimiter=",", names=True)
+    found = np.array([rows[f"amplitude_{k}"] for k in range(3)]).T
+    expected = np.repeat([[0, 5, np.nan], [0, 5, 10], [2, 7, 12]], [8, 8, 4], axis=0)
+    np.testing.assert_allclose(found, expected, atol=0.15)
+    assert rows["rate_2_1"][-1] == pytest.approx(400, rel=0.3)
+
+    # A kill may come after the table has gained the level's columns, and before the checkpoint has the level.
+    ion.track([y[:LENGTH]], RATE, tmp_path / "killed", **SETTINGS)
+    shutil.copy(tmp_path / "whole/parameters.csv", tmp_path / "killed")
+    ion.track([y], RATE, tmp_path / "killed", resume=True)
+    assert_same_outputs(tmp_path / "killed", tmp_path / "whole")
+
+
+def test_track_keeps_to_a_set_number_of_levels(growing, tmp_path):
+    y, truth = (x[: 3 * LENGTH] for x in growing)
+    assert ion.track([y], RATE, tmp_path / "two", levels=2, **SETTINGS).values()[:2] == pytest.approx([0, 5], abs=0.1)
+    assert np.mean(np.load(tmp_path / "two/levels.npy")[truth == 2] == -1) > 0.8
+    three = ion.track([y], RATE, tmp_path / "three", levels=3, **SETTINGS)
+    assert np.sort(three.values()[:3]) == pytest.approx([0, 5, 10], abs=0.1)
+
+
+def test_track_goes_on_from_a_checkpoint_of_version_1(tmp_path):
+    """That release wrote the folder from the first 20,480 of these samples."""
+    made, old = simulate(length=2 * LENGTH, hum=0.3, seed=7), Path(__file__).parent / "data/version_1"
+    folder = shutil.copytree(old, tmp_path / "run")
+    opened = ion.track([made.current[:20_480]], RATE, folder, resume=True)
+    assert_same_outputs(folder, old)
+    assert opened.values() == pytest.approx(np.loadtxt(old / "parameters.csv", delimiter=",", skiprows=1)[-1, 1:], 1e-6)
+    assert (opened.state.steps, opened.baseline.mains) == (20_480, pytest.approx(50, abs=0.1))
+    assert ion.track([made.current], RATE, folder, resume=True).state.steps == 2 * LENGTH
+    assert (folder / "parameters.csv").read_text().startswith((old / "parameters.csv").read_text())
+    assert accuracy(np.load(folder / "levels.npy"), made.open_channels) > 0.99

@@ -1,7 +1,10 @@
 import gzip
+import os
+import struct
 
 import numpy as np
 import pytest
+from scipy.io import savemat
 
 from jaxhmm import ion
 from jaxhmm.ion.formats.source import BLOCK
@@ -30,6 +33,7 @@ TIMED = {
     "empty rows": HEADER + "\n" + body(rows=ROWS[:40]) + "\n,\n  \n" + body(rows=ROWS[40:]) + "\n\n",
     "CR": CLEAN.replace("\n", "\r"),
     "CRLF with a byte-order mark": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "title like a signature": "ABF file, exported\n" + CLEAN,
     "time last": body("{y},{t}\n"),
     "row numbers": ",time_ms,current\n" + body("{i},{ms},{y}\n"),
     "row names from R": '"t","i"\n' + body('"{i}",{t},{y}\n'),
@@ -69,6 +73,93 @@ def test_tables_without_a_time_need_a_sample_rate(read, form):
     np.testing.assert_array_equal(read(UNTIMED[form], sample_rate=5e3).episodes, [CURRENT])
     with pytest.raises(ValueError, match="--sample-rate"):
         read(UNTIMED[form])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be", "latin-1"])
+def test_encodings(read, encoding):
+    text = "Time (\u00b5s)\tStrom\u00e4nderung (\u00b5A)\r\n" + "".join(
+        f"{50 * i}\t{y}\r\n" for i, y in enumerate(CURRENT)
+    )
+    recording = read(text.encode(encoding))
+    assert recording[1:4] == (2e4, "\u00b5A", "Strom\u00e4nderung (\u00b5A)")
+    np.testing.assert_array_equal(recording.episodes, [CURRENT])
+
+
+@pytest.mark.parametrize(("later", "options"), [(0, {}), (3, {}), (3, {"ignore_time": True, "sample_rate": 2e4})])
+def test_hekas_sweeps_whether_or_not_the_time_starts_again(read, later, options):
+    text = "Series_1_1\n"
+    for sweep in range(3):
+        text += f'Sweep_1_1_{sweep + 1}\n"Index","Time[s]","I-mon[A]","Time[s]","V-mon[V]"\n'
+        rows = [(f"{float(t) + later * sweep:.9E}", f"{y}E-12") for t, y in ROWS[: 3000 + sweep]]
+        text += body("{i:8d}, {t}, {y}, {t}, -6.0E-02\n", rows) + "\n"
+    recording = read(text, "cell.asc", **options)
+    assert (recording.sample_rate, recording.unit, recording.numbers) == (2e4, "A", [1, 2, 3])
+    for sweep, y in enumerate(recording.episodes):
+        np.testing.assert_allclose(y, 1e-12 * CURRENT[: 3000 + sweep])
+
+
+@pytest.mark.parametrize("name", ["trace.mat", "trace.npz"])
+def test_named_arrays(tmp_path, name):
+    def read(arrays, **options):
+        savemat(tmp_path / name, arrays) if name.endswith("mat") else np.savez(tmp_path / name, **arrays)
+        return ion.read(tmp_path / name, **options)
+
+    time, sweeps = np.arange(len(CURRENT)) / 2e4, np.outer([1, 2, 3, 4], CURRENT)
+    for arrays, options, expected in [
+        ({"t": time, "I": CURRENT, "gain": 5, "cell": "seven"}, {}, [CURRENT]),
+        ({"data": sweeps, "fs": 2e4}, {}, sweeps),
+        ({"time": time, "data": sweeps.T}, {}, sweeps),
+        ({"data": np.c_[time, CURRENT]}, {}, [CURRENT]),
+        ({"a": CURRENT, "b": CURRENT[:99]}, {"channel": "b", "sample_rate": 2e4}, [CURRENT[:99]]),
+    ]:
+        recording = read(arrays, **options)
+        assert recording.sample_rate == 2e4
+        np.testing.assert_array_equal(recording.episodes, expected)
+    for arrays, message in [
+        ({"I": CURRENT}, "--sample-rate"),
+        ({"a": CURRENT, "b": -CURRENT}, "could each be the current"),
+        ({"a": CURRENT, "b": CURRENT[:99]}, "a, b differ in length"),
+        ({"gain": 5}, "no vector"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            read(arrays)
+
+
+def test_matlabs_structures_and_its_later_format(read, tmp_path):
+    savemat(tmp_path / "cell.mat", {"patch": {"current": CURRENT, "sample_rate": 2e4}})
+    assert ion.read(tmp_path / "cell.mat")[1:4] == (2e4, "", "patch.current")
+    with pytest.raises(ValueError, match=r"version 7\.3"):
+        read(b"MATLAB 7.3 MAT-file" + bytes(200), "cell.mat")
+
+
+def abf(counts, synch):
+    """An ABF1 file of sweeps (N, T) at 20 kHz, in which a count is 1 / 1024 pA."""
+    header, (sweeps, length) = bytearray(6144), counts.shape
+    data = counts.astype("<i2").tobytes().ljust(-(-2 * counts.size // 512) * 512, b"\0")
+    for offset, layout, *values in [
+        (0, "4sfhihi", b"ABF ", 1.83, 5, counts.size, 0, sweeps),
+        (40, "i", 12),
+        (92, "ii", 12 + len(data) // 512, sweeps * synch),
+        (120, "hf", 1, 50.0),
+        (138, "i", length),
+        (244, "f4xi", 32.0, 32768),
+        (410, "16h", 0, *[-1] * 15),
+        (602, "8s", b"pA      "),
+        *[(gain, "f", 1.0) for gain in (730, 922, 1050)],
+    ]:
+        struct.pack_into("<" + layout, header, offset, *values)
+    return bytes(header) + data + np.array([[i * length, length] for i in range(sweeps)], "<i4").tobytes() * synch
+
+
+@pytest.mark.parametrize("synch", [False, True])
+def test_abf_sweeps_stay_apart_and_share_one_open_file(read, tmp_path, synch):
+    counts = np.rint(1000 * CURRENT[:6000]).reshape(100, 60)
+    recording = read(abf(counts, synch), "cell.abf")
+    assert (recording.sample_rate, recording.unit) == (pytest.approx(2e4), "pA")
+    np.testing.assert_array_equal(recording.episodes, counts / 1024)
+    if os.path.isdir("/dev/fd"):
+        with ion.stream(tmp_path / "cell.abf") as source:
+            assert np.ptp([len(os.listdir("/dev/fd")) for _ in source.blocks]) < 5
 
 
 def test_unit_override_scale_and_compression(read):
@@ -132,7 +223,12 @@ def test_episodes_in_columns_and_in_stacks(read):
         (CLEAN + CLEAN, {}, f"line {len(ROWS) + 2} has 'Time"),
         (CLEAN + "0.1,1\n", {}, "the time goes from 0.43455 to 0.1,"),
         (body(rows=[(t[:5], y) for t, y in ROWS]), {}, "--ignore-time"),
-        (CLEAN.encode("utf-16"), {}, "not UTF-8"),
+        ("Segment: 1 Dwells: 4 Sampling(ms): 0.1\n" + "0\t1.5\n1\t0.2\n" * 2, {}, "dwell-time .* no current"),
+        (b"\x89HDF\r\n\x1a\n" + bytes(100), {}, "an HDF5 file"),
+        (b"DAT2\0\0\0\0v2x90" + bytes(100), {}, "HEKA Patchmaster"),
+        (b"PK\3\4" + bytes(26) + b"[Content_Types].xml", {}, "Excel"),
+        (b"ABF2" + bytes(100), {}, "must end with .abf"),
+        (np.rint(100 * CURRENT).astype("int16").tobytes(), {}, "binary.*--dtype"),
         (b"\1\2\3", {"dtype": "int16", "sample_rate": 1}, "ends within a sample"),
         (b"\1\2", {"dtype": "text", "sample_rate": 1}, "dtype must be"),
     ],
@@ -143,7 +239,7 @@ def test_what_is_ambiguous_or_wrong_is_named(read, text, options, message):
         read(text, **options)
 
 
-@pytest.mark.parametrize("name", ["trace.abf", "trace.axgd", "trace.EDR", "trace.npy", "trace.csv.gz"])
+@pytest.mark.parametrize("name", ["trace.abf", "trace.axgd", "trace.EDR", "trace.npy", "x.npz", "x.mat", "x.csv.gz"])
 def test_damaged_files(read, name):
     with pytest.raises(ValueError, match=name):
         read(b"not what its name says" * 50, name)

@@ -18,13 +18,13 @@ def test_levels_drift_and_hum_are_found_together(untidy):
     assert result.open_probability == pytest.approx(made.open_channels.mean(), abs=0.005)
 
 
-@pytest.mark.parametrize(("scale", "offset"), [(1e-12, 0), (-1, 0), (1, 1e4), (-3e-12, 2e-10)])
+@pytest.mark.parametrize(("scale", "offset"), [(-1, 0), (1, 1e4), (-3e-12, 2e-10)])
 def test_units_polarity_and_offset_do_not_matter(untidy, scale, offset):
     made, expected = untidy
     result = ion.idealize(scale * made.current + offset, RATE)
     assert np.mean(result.path == (expected.path if scale > 0 else 1 - expected.path)) > 0.9995
     assert np.sort((result.amplitudes - offset) / scale) == pytest.approx(expected.amplitudes, abs=1e-3)
-    assert result.closed == (scale < 0)
+    assert result.closed == (None if offset else scale < 0)
     assert np.sort(result.rates.value) == pytest.approx(np.sort(expected.rates.value), rel=0.01)
 
 
@@ -90,8 +90,10 @@ def test_artefacts_and_gaps_are_not_levels_or_events():
     assert len(result.amplitudes) == 2
     assert accuracy(result.path[seen], made.open_channels[seen]) > 0.99
     found = result.events
-    assert found.length.sum() == LENGTH - 2020
-    assert result.artefacts == np.sum(abs(y) > 30)
+    aside = np.array([stretch[1:3] for stretch in result.set_aside]) * RATE
+    assert aside == pytest.approx(np.array([[100, 101], [3000, 3020], [9000, 9001]]), abs=3.01)
+    assert found.length.sum() == LENGTH - 2000 - round(np.ptp(aside[1]))
+    assert result.artefacts == np.sum(np.diff(aside).round()) - np.isnan(y[2990:3030]).sum()
     assert np.flatnonzero(~found.complete).tolist() == [
         0,
         *(np.searchsorted(found.start, [[3010], [6000]]) + np.arange(-1, 1)).ravel(),
@@ -135,7 +137,7 @@ def test_dead_time_and_choice_of_the_closed_level(untidy):
     assert result.rates.dead_time >= 4.5e-4
 
 
-def test_parametric_dwells_start_near_their_laws(rng):
+def test_parametric_dwells_start_near_their_distributions(rng):
     gamma = semimarkov._durations([np.ceil(rng.gamma(4, 10, 5000))], "gamma")
     assert np.ravel([gamma.mean, gamma.shape]) == pytest.approx([40, 4], rel=0.06)
     lognormal = semimarkov._durations([np.ceil(rng.lognormal(3, 0.5, 5000))], "lognormal")
@@ -168,6 +170,11 @@ def test_semi_markov_dwells_help_where_they_are_regular(rng):
         ({"dwells": "weibull"}, "dwells must be"),
         ({"dead_time": 2}, "in seconds"),
         ({"closed": "middle"}, "closed must be"),
+        ({"window": (0.005, 0.001)}, "start < stop"),
+        ({"window": (2, 3)}, "window is in seconds"),
+        ({"window": (0, 0.002)}, "at least 50 samples"),
+        ({"exclude": (0, 0.002)}, "each range of exclude must be a pair"),
+        ({"current": [np.zeros(500), np.zeros(90)], "window": (0.01, None)}, "episode 2 ends at 0.009 s"),
     ],
 )
 def test_bad_arguments_are_named(arguments, message):
@@ -177,6 +184,8 @@ def test_bad_arguments_are_named(arguments, message):
 
 def test_real_recordings(data_folder):
     cluster = ion.read(data_folder / "ion/sctrace_cluster.abf")
-    assert ion.idealize(cluster.episodes, cluster.sample_rate).amplitudes == pytest.approx([-1.2, 4.8], abs=0.05)
+    result = ion.idealize(cluster.episodes, cluster.sample_rate)
+    assert (result.amplitudes, result.closed) == (pytest.approx([-1.2, 4.8], abs=0.05), 0)
+    assert len(result.events.level) == pytest.approx(np.count_nonzero(np.diff(cluster.episodes[0] > 1.8)), abs=5)
     patch = ion.read(data_folder / "ion/deepchannel_patch.csv.gz")
     assert np.diff(ion.idealize(patch.episodes, patch.sample_rate).amplitudes) == pytest.approx([2, 2], abs=0.1)

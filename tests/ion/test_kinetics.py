@@ -5,7 +5,7 @@ import pytest
 from scipy import linalg
 
 from jaxhmm import ion
-from jaxhmm.ion import events, likelihoods
+from jaxhmm.ion import adequacy, events, likelihoods
 from jaxhmm.ion.scheme import Scheme
 from tests.ion.conftest import RATE, accuracy, simulate
 
@@ -24,7 +24,7 @@ def assert_covered(result, truth):
 
 def test_likelihood_of_visits_equals_the_sum_over_hidden_paths():
     seen, least = np.array([0, 0, 1, 0, 1, 1, 0, 0, 0, 1]), 2
-    step, law = linalg.expm(GENERATOR), linalg.null_space(GENERATOR.T)[:, 0]
+    step, shares = linalg.expm(GENERATOR), linalg.null_space(GENERATOR.T)[:, 0]
 
     def apparent(levels):
         shown = [levels[least - 1]]
@@ -34,7 +34,7 @@ def test_likelihood_of_visits_equals_the_sum_over_hidden_paths():
 
     # The record counts from the moment at which its first level appears, which is at its second sample.
     total = sum(
-        law[states[0]] / law[:2].sum() * step[states[:-1], states[1:]].prod()
+        shares[states[0]] / shares[:2].sum() * step[states[:-1], states[1:]].prod()
         for states in map(np.array, itertools.product((0, 1), *[range(3)] * (len(seen) - 2)))
         if apparent([0, *LEVEL[states]]) == apparent(seen)
     )
@@ -92,6 +92,32 @@ def test_identical_channels_of_which_some_never_open_together():
 def test_a_scheme_that_the_data_cannot_determine_says_so():
     made = simulate(BURSTING, (0, 0, 1), noise=0.15, cutoff=2500)
     assert np.isinf(ion.idealize(made.current, RATE, scheme="C1-C2-O-C1").rates.error).any()
+
+
+def test_a_scheme_that_does_not_fit_gets_no_intervals():
+    result = ion.idealize(simulate(BURSTING, (0, 0, 1), noise=0.15, cutoff=2500).current, RATE, scheme="C-O")
+    assert result.rates.misfit == [0]
+    assert np.isnan(result.rates.interval).all()
+    assert "does not fit the dwell times at level 0" in ion.summary(result)
+
+
+def test_double_openings_leave_each_level_the_states_that_it_needs():
+    made = simulate([[0, 20, 0], [300, 0, 1200], [0, 800, 0]], (0, 0, 1), channels=2, noise=0.1, cutoff=2500)
+    rates = ion.idealize(made.current, RATE, 3).rates
+    assert 0 < np.mean(made.open_channels == 2) < 0.02
+    assert np.sum(rates.level == 0) == 2
+    assert rates.misfit == []
+
+
+@pytest.mark.parametrize("length", [100, 100_000], ids=["short episodes", "long"])
+def test_the_test_of_fit_passes_the_true_rates_alone(length):
+    paths = list(ion.simulate(100_000, 1, GENERATOR / 10, LEVEL).open_channels.reshape(-1, length))
+    true = adequacy.check(paths, GENERATOR / 10, LEVEL, 2, 1.0)
+    assert [(dwells.fits, dwells.excess) for dwells in true] == [(True, 1)] * 2
+    for dwells in true:
+        assert dwells.observed == pytest.approx(dwells.expected, abs=3 * np.sqrt(dwells.expected.max()))
+    slower = GENERATOR / 10 * np.array([[1], [1], [0.7]])
+    assert not adequacy.check(paths, slower, LEVEL, 2, 1.0)[1].fits
 
 
 def test_channels_combine_as_a_kronecker_sum():
