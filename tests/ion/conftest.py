@@ -15,9 +15,8 @@ def default_precision():
 
 
 @pytest.fixture(scope="package", autouse=True)
-def _compiler():
+def _release_programs():
     """In place of the suite's, which releases the programs after each module: these modules need the same ones."""
-    jax.config.update("jax_disable_most_optimizations", True)
     yield
     jax.clear_caches()
 
