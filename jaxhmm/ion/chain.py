@@ -1,8 +1,9 @@
 """The model of a recording as NumPy arrays, which are cheap to take apart, and its hand-over to the library."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+import jax
 import numpy as np
 from scipy import special
 
@@ -109,7 +110,7 @@ class Chain(NamedTuple):
     @staticmethod
     def _infer(model: HMM, episodes: Sequence[np.ndarray]) -> list[Posterior]:
         episodes = [y.astype(model.initial.dtype) for y in episodes]
-        return model.posterior(episodes, inputs=[previous(y) for y in episodes])
+        return model.posterior(episodes, inputs=[previous(y) for y in episodes], backend=backend())
 
     def expected(self, episodes: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         """The (T,) expected current and most probable level, with the episodes end to end."""
@@ -133,15 +134,13 @@ class Chain(NamedTuple):
         rise = max(rise, events.step_time(np.concatenate(episodes), path, self.mean))
         gap = np.median(np.diff(self.mean)) if len(self.mean) > 1 else 0
         start = self._replace(rise=rise, width=np.hypot(1.5 * np.median(self.deviation), gap / 6))
-        model = fit_em(
-            start._model_for(episodes),
-            list(episodes),
-            inputs=[previous(y, events.interior(path, start.edge)) for y, path in zip(episodes, paths, strict=True)],
-            max_iterations=ITERATIONS,
-            tolerance=None,
-            frozen="initial",
-            progress_bar=False,
-        ).model
+        inputs = [previous(y, events.interior(path, start.edge)) for y, path in zip(episodes, paths, strict=True)]
+        model = start._model_for(episodes)
+        # Leaving out the edges can lower the likelihood, which a longer fit would take for a loss of precision.
+        for _ in range(ITERATIONS):
+            model = fit_em(
+                model, list(episodes), inputs=inputs, max_iterations=1, tolerance=None, frozen="initial", backend=backend()
+            ).model
         transitions = np.asarray(model.transitions, float)[: len(self.level), : len(self.level)]
         busiest = (self.members * equilibrium(transitions - np.eye(len(transitions)))[:, None] + self.members).argmax(0)
         fitted = start._replace(
@@ -205,6 +204,11 @@ class Chain(NamedTuple):
             if (found := simpler.log_prob(episodes)) > log_prob - price:
                 chain, log_prob = simpler, found
         return chain
+
+
+def backend() -> Literal["cpu", "auto"]:
+    """An analysis makes a hundred passes over the data, so the CPU's tuned code is worth compiling at once."""
+    return "cpu" if jax.default_backend() == "cpu" else "auto"
 
 
 def equilibrium(generator: np.ndarray) -> np.ndarray:
