@@ -139,7 +139,13 @@ class Chain(NamedTuple):
         # Leaving out the edges can lower the likelihood, which a longer fit would take for a loss of precision.
         for _ in range(ITERATIONS):
             model = fit_em(
-                model, list(episodes), inputs=inputs, max_iterations=1, tolerance=None, frozen="initial", backend=backend()
+                model,
+                list(episodes),
+                inputs=inputs,
+                max_iterations=1,
+                tolerance=None,
+                frozen="initial",
+                backend=backend(),
             ).model
         transitions = np.asarray(model.transitions, float)[: len(self.level), : len(self.level)]
         busiest = (self.members * equilibrium(transitions - np.eye(len(transitions)))[:, None] + self.members).argmax(0)

@@ -6,6 +6,7 @@ from jaxhmm import ion
 
 LENGTH, RATE = 2**14, 1e4  # one length, so that the tests share their compiled programs
 TWO_STATES = [[0, 200], [400, 0]]
+FLAT = {"drift": False, "hum": False}  # quicker, for tests that are not about the baseline
 
 
 @pytest.fixture(scope="package", autouse=True)

@@ -7,7 +7,7 @@ from scipy import linalg
 from jaxhmm import ion
 from jaxhmm.ion import adequacy, events, likelihoods
 from jaxhmm.ion.scheme import Scheme
-from tests.ion.conftest import RATE, accuracy, simulate
+from tests.ion.conftest import FLAT, RATE, accuracy, simulate
 
 BURSTING = np.array([[0, 100, 0], [300, 0, 1200], [0, 400, 0]])
 GENERATOR = np.array([[-0.3, 0.3, 0], [0.2, -0.9, 0.7], [0, 0.5, -0.5]])
@@ -56,7 +56,7 @@ def test_predicted_dwell_times_match_a_long_simulation():
 
 def test_errors_match_the_counts_when_nothing_is_missed():
     made = simulate([[0, 60], [90, 0]], noise=0.05)
-    rates = ion.idealize(made.current, RATE, 2).rates
+    rates = ion.idealize(made.current, RATE, 2, **FLAT).rates
     counts = np.array([np.sum(np.diff(made.open_channels) == step) for step in (1, -1)])
     assert rates.moves == (("C", "O"), ("O", "C"))
     assert rates.value == pytest.approx(RATE * counts / np.bincount(made.open_channels), rel=0.015)
@@ -64,24 +64,24 @@ def test_errors_match_the_counts_when_nothing_is_missed():
 
 
 def test_rates_allow_for_events_that_the_filter_hides():
-    result = ion.idealize(simulate([[0, 2500], [300, 0]], noise=0.1, cutoff=1500).current, RATE, 2)
+    result = ion.idealize(simulate([[0, 2500], [300, 0]], noise=0.1, cutoff=1500).current, RATE, 2, **FLAT)
     assert_covered(result, {("C", "O"): 2500, ("O", "C"): 300})
     assert RATE / result.events.length[result.events.level == 1].mean() < 230
 
 
 def test_scheme_with_two_closed_states_and_downward_openings():
     made = simulate(BURSTING, (0, 0, 1), noise=0.15, cutoff=2500)
-    result = ion.idealize(-made.current, RATE, scheme="C1-C2-O")
+    result = ion.idealize(-made.current, RATE, scheme="C1-C2-O", **FLAT)
     assert_covered(result, {("C1", "C2"): 100, ("C2", "C1"): 300, ("C2", "O"): 1200, ("O", "C2"): 400})
     assert result.rates.generator[0, 2] == result.rates.generator[2, 0] == 0
     assert result.model.emissions.level.tolist() == [1, 1, 0]
     assert accuracy(1 - result.path, made.open_channels) > 0.98
-    assert {state for state, _ in ion.idealize(made.current, RATE, 2).rates.moves} == {"C1", "C2", "O"}
+    assert {state for state, _ in ion.idealize(made.current, RATE, 2, **FLAT).rates.moves} == {"C1", "C2", "O"}
 
 
 def test_identical_channels_of_which_some_never_open_together():
     made = simulate([[0, 40], [500, 0]], channels=5)
-    result = ion.idealize(made.current, RATE, channels=5)
+    result = ion.idealize(made.current, RATE, channels=5, **FLAT)
     assert made.open_channels.max() < 5
     assert result.amplitudes == pytest.approx(np.arange(6), abs=0.05)
     assert np.diff(result.amplitudes, 2) == pytest.approx(0, abs=1e-9)
@@ -91,11 +91,11 @@ def test_identical_channels_of_which_some_never_open_together():
 
 def test_a_scheme_that_the_data_cannot_determine_says_so():
     made = simulate(BURSTING, (0, 0, 1), noise=0.15, cutoff=2500)
-    assert np.isinf(ion.idealize(made.current, RATE, scheme="C1-C2-O-C1").rates.error).any()
+    assert np.isinf(ion.idealize(made.current, RATE, scheme="C1-C2-O-C1", **FLAT).rates.error).any()
 
 
 def test_a_scheme_that_does_not_fit_gets_no_intervals():
-    result = ion.idealize(simulate(BURSTING, (0, 0, 1), noise=0.15, cutoff=2500).current, RATE, scheme="C-O")
+    result = ion.idealize(simulate(BURSTING, (0, 0, 1), noise=0.15, cutoff=2500).current, RATE, scheme="C-O", **FLAT)
     assert result.rates.misfit == [0]
     assert np.isnan(result.rates.interval).all()
     assert "does not fit the dwell times at level 0" in ion.summary(result)
@@ -103,7 +103,7 @@ def test_a_scheme_that_does_not_fit_gets_no_intervals():
 
 def test_double_openings_leave_each_level_the_states_that_it_needs():
     made = simulate([[0, 20, 0], [300, 0, 1200], [0, 800, 0]], (0, 0, 1), channels=2, noise=0.1, cutoff=2500)
-    rates = ion.idealize(made.current, RATE, 3).rates
+    rates = ion.idealize(made.current, RATE, 3, **FLAT).rates
     assert 0 < np.mean(made.open_channels == 2) < 0.02
     assert np.sum(rates.level == 0) == 2
     assert rates.misfit == []

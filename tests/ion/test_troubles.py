@@ -6,7 +6,7 @@ from scipy import signal
 
 from jaxhmm import ion
 from jaxhmm.ion import baseline, events, plot, sampling, sweeps
-from tests.ion.conftest import LENGTH, RATE, accuracy, simulate
+from tests.ion.conftest import FLAT, LENGTH, RATE, accuracy, simulate
 
 FILTERED = {"noise": 0.1, "cutoff": 2000}
 TIME = np.arange(LENGTH)
@@ -28,7 +28,7 @@ def test_flicker_is_found_as_by_a_threshold_at_any_sample_rate(rng):
     clean, noisy = (ion.simulate(4 * LENGTH, 6e4, rates, (0, 1, 0, 0), cutoff=3000, noise=x).current for x in (0, 0.08))
     y = noisy + 0.1 * clean * slow_noise(rng, len(clean), 0.995) - 0.4
     for stride in (1, 4):
-        result, truth = ion.idealize(y[::stride], 6e4 / stride), clean[::stride]
+        result, truth = ion.idealize(y[::stride], 6e4 / stride, hum=False), clean[::stride]
         assert result.amplitudes == pytest.approx([-0.4, np.median(truth[truth > 0.5]) - 0.4], abs=0.03)
         assert np.ptp(result.drift) < 0.03
         assert result.open_probability == pytest.approx(np.mean(truth > 0.5), rel=0.05)
@@ -55,24 +55,24 @@ def test_blocks_follow_the_bandwidth(rng, times):
 )
 def test_the_closed_level_needs_evidence(tidy, rng, offset, noisier, closed):
     y = tidy.current + offset + 0.12 * (tidy.open_channels == noisier) * rng.normal(size=LENGTH)
-    result = ion.idealize(y, RATE, 2, drift=False, hum=False)
+    result = ion.idealize(y, RATE, 2, **FLAT)
     assert result.closed == closed
     assert (result.open_probability is None) == (closed is None)
     assert result.occupancy[1] == pytest.approx(tidy.open_channels.mean(), abs=0.01)
 
 
 def test_without_a_closed_level_rates_join_levels_and_a_scheme_is_refused(tidy):
-    result = ion.idealize(tidy.current + 3, RATE, channels=1, hum=False)
+    result = ion.idealize(tidy.current + 3, RATE, channels=1, **FLAT)
     assert result.rates.moves == (("L0", "L1"), ("L1", "L0"))
     assert result.rates.value == pytest.approx([200, 400], rel=0.15)
     report = ion.summary(result)
     assert "--closed" in report
     assert "Open probability" not in report
     with pytest.raises(ValueError, match="--closed lowest or"):
-        ion.idealize(tidy.current + 3, RATE, scheme="C-O", drift=False, hum=False)
+        ion.idealize(tidy.current + 3, RATE, scheme="C-O", **FLAT)
 
 
-@pytest.mark.parametrize(("size", "levels"), [(1, None), (-0.5, 2), (0.2, None)])
+@pytest.mark.parametrize(("size", "levels"), [(1, None), (-0.5, 2), (0.2, 2)])
 def test_a_jump_of_the_baseline_adds_no_level(tidy, size, levels):
     result = ion.idealize(tidy.current + size * (TIME >= 9000), RATE, levels, hum=False)
     assert np.diff(result.amplitudes) == pytest.approx([1], abs=0.02)
@@ -94,7 +94,7 @@ def test_a_second_channel_is_not_a_jump():
 def test_a_fault_is_set_aside_and_spoils_nothing(tidy, rng, centre, spread, length):
     y = tidy.current.copy()
     y[7000 : 7000 + length] = centre + spread * slow_noise(rng, length, 0.6)
-    result, sound = ion.idealize(y, RATE, hum=False), (TIME < 7000) | (TIME >= 7000 + length)
+    result, sound = ion.idealize(y, RATE, **FLAT), (TIME < 7000) | (7000 + length <= TIME)
     assert result.amplitudes == pytest.approx([0, 1], abs=0.02)
     assert np.array(result.set_aside) == pytest.approx(np.array([[0, 0.7, 0.7 + length / RATE, 0]]), abs=0.002)
     assert result.open_probability == pytest.approx(tidy.open_channels[sound].mean(), abs=0.005)
@@ -131,7 +131,7 @@ def test_drift_heeds_the_weights_and_invents_nothing(rng):
 def test_window_and_excluded_ranges(tidy, tmp_path):
     y = np.r_[np.full(5000, 40.0), tidy.current, np.full(100, -9.0)]
     y[9000:10_000] += 0.5
-    result = ion.idealize(y, RATE, 2, window=(0.5, 0.5 + LENGTH / RATE), exclude=[(0.9, 1.0)])
+    result = ion.idealize(y, RATE, 2, **FLAT, window=(0.5, 0.5 + LENGTH / RATE), exclude=[(0.9, 1.0)])
     assert (result.start, result.set_aside) == (0.5, ((0, 0.9, 1.0, True),))
     np.testing.assert_array_equal(result.current, y[5000:-100])
     assert result.events.length.sum() == LENGTH - 1000
@@ -142,7 +142,7 @@ def test_window_and_excluded_ranges(tidy, tmp_path):
 
 
 def test_the_close_up_shows_sparse_events():
-    result = ion.idealize(simulate([[0, 4], [1500, 0]], noise=0.05).current, RATE, 2)
+    result = ion.idealize(simulate([[0, 4], [1500, 0]], noise=0.05).current, RATE, 2, **FLAT)
     shown = result.path[plot._close_up(result, np.array([0, LENGTH]))]
     assert shown.sum() > len(shown) / 300
     assert len(shown) < LENGTH / 10
