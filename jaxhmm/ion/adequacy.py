@@ -6,10 +6,12 @@ import numpy as np
 from scipy import special
 
 from jaxhmm.ion import events, likelihoods
+from jaxhmm.ion.chain import equilibrium
 
 FALSE_ALARM = 1e-3  # the chance that a scheme which is right fails
 SLIGHT = 0.03  # the share of a level's visits that idealisation alone can put on the wrong side of a dwell time
 EXPECTED = 5.0  # the fewest visits that are expected to end within a bin, and to outlast it
+OUTNUMBERED = 1.5  # times the predicted visits, which errors in the rates and noise in the path do not reach
 BINS_PER_DECADE = 6
 
 
@@ -19,7 +21,8 @@ class Dwells(NamedTuple):
     Attributes:
         edges: (B + 1,) in seconds.
         observed, expected: (B,) the visits that end in each bin.
-        fits: False if the two differ by more than chance and idealisation explain.
+        fits: False if the two differ by more than chance and idealisation explain, or if far more briefer
+            visits are seen than the scheme makes.
         excess: The deviance for each degree of freedom if it is beyond chance, and otherwise 1.
     """
 
@@ -53,6 +56,17 @@ def check(paths: list[np.ndarray], generator: np.ndarray, level: np.ndarray, lea
         verdict = _verdict(*_ending(own, space, edges[bins]), surviving[bins], FALSE_ALARM / len(predicted))
         found.append(Dwells((edges + 0.5) * step, observed, expected, *verdict))
     return found
+
+
+def outnumbered(paths: list[np.ndarray], generator: np.ndarray, level: np.ndarray, step: float) -> np.ndarray:
+    """(L,) which levels the paths enter far more often than the scheme does, so that it lacks a brief state.
+
+    The arguments are those of `check`, but every visit counts, however brief.
+    """
+    entries = equilibrium(generator) @ (generator * (level[:, None] != level))
+    expected = np.bincount(level, entries) * step * sum(map(len, paths))
+    observed = np.bincount(np.concatenate([events.runs(path)[2][1:] for path in paths]), minlength=len(expected))
+    return observed > OUTNUMBERED * expected + 4 * np.sqrt(expected + 1)
 
 
 def log_bins(shortest: int, longest: int) -> np.ndarray:

@@ -1,7 +1,7 @@
 """The model of a recording as NumPy arrays, which are cheap to take apart, and its hand-over to the library."""
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -76,8 +76,8 @@ class Chain(NamedTuple):
         """The HMM, started at equilibrium, with unreachable states added up to a multiple of `slots`."""
         extra = -len(self.level) % slots
         level = np.pad(self.level, (0, extra), "edge")
-        per_state = (getattr(self, name)[level] for name in PER_LEVEL)
-        emissions = Levels(*per_state, np.float64(self.transit), np.float64(self.width), level.astype(np.int32))
+        mean, deviation, correlation = (getattr(self, name)[level] for name in PER_LEVEL)
+        emissions = Levels(mean, deviation, correlation, self.transit, self.width, level.astype(np.int32))
         initial = equilibrium(self.transitions - np.eye(len(self.level)))
         return HMM(np.pad(initial, (0, extra)), np.pad(self.transitions, (0, extra)), emissions)
 
@@ -151,7 +151,7 @@ class Chain(NamedTuple):
         busiest = (self.members * equilibrium(transitions - np.eye(len(transitions)))[:, None] + self.members).argmax(0)
         fitted = start._replace(
             **{name: np.asarray(getattr(model.emissions, name), float)[busiest] for name in PER_LEVEL},
-            transit=float(model.emissions.transit),
+            transit=float(cast(Levels, model.emissions).transit),
             transitions=transitions,
         )
         return fitted.take(np.argsort(fitted.mean))

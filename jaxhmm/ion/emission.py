@@ -13,7 +13,7 @@ from jax import Array
 from jaxhmm import checks
 from jaxhmm.constraints import POSITIVE, PROBABILITY
 from jaxhmm.emissions import Emission
-from jaxhmm.parameters import parameter
+from jaxhmm.parameters import Parameter, parameter
 
 REACH = 3.0  # deviations at which the previous sample is as likely as not to belong to another level
 GLITCH = 1e-6  # the share of samples that may lie anywhere
@@ -37,12 +37,12 @@ class Levels(Emission):
         level: (K,) integers. States with the same one are fitted to the same current and noise.
     """
 
-    mean: Array = parameter()
-    deviation: Array = parameter(POSITIVE)
-    correlation: Array = parameter()
-    transit: Array = parameter(PROBABILITY)
-    width: Array = parameter(POSITIVE)
-    level: Array = eqx.field(converter=jnp.asarray)
+    mean: Parameter = parameter()
+    deviation: Parameter = parameter(POSITIVE)
+    correlation: Parameter = parameter()
+    transit: Parameter = parameter(PROBABILITY)
+    width: Parameter = parameter(POSITIVE)
+    level: Parameter = eqx.field(converter=jnp.asarray)
 
     def check_shapes(self) -> None:
         checks.shape("mean", self.mean, ("K",))

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import equinox as eqx
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxhmm.ion import adequacy, events, kinetics, likelihoods, sampling, starts
 from jaxhmm.ion.chain import Chain
@@ -100,6 +101,8 @@ class Gating(NamedTuple):
         value = value * sample_rate / stride
         generator = np.tensordot(value, chosen.patch(channels)[1], 1)
         dwells = adequacy.check(self.stretches(resolved[0]), generator, level, resolved[1], resolved[0] / sample_rate)
+        crowded = adequacy.outnumbered(self.stretches(1), generator, level, 1 / sample_rate)
+        dwells = [x._replace(fits=False) if more else x for x, more in zip(dwells, crowded, strict=True)]
         widening = np.sqrt(max(x.excess for x in dwells)) if all(x.fits for x in dwells) else np.nan
         moves = tuple((chosen.names[i], chosen.names[j]) for i, j in chosen.moves)
         dead_time = (least - 0.5) * stride / sample_rate if least > 1 else 0.0
@@ -120,4 +123,4 @@ class Gating(NamedTuple):
         return stride, max(2, -(-dead // stride))
 
 
-_scores: Callable[..., np.ndarray] = eqx.filter_jit(Levels.scores)
+_scores: Callable[..., ArrayLike] = eqx.filter_jit(Levels.scores)

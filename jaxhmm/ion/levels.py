@@ -59,12 +59,13 @@ def decompose(
     drift, hum = blocks.interpolate(fit.drift + fit.shared), blocks.interpolate(fit.hum)
     moves = {int(blocks.starts[at]): float(scale * size) for at, size in fit.jump_sizes().items()}
     drift = shared + scale * drift
+    origin = drift.mean() - sum(size * (1 - at / len(y)) for at, size in moves.items())  # as before any jump
     return Decomposition(
         chain=fit.chain if scale > 0 else fit.chain.mirrored(),
         blocks=blocks,
-        centre=centre + drift.mean(),
+        centre=centre + origin,
         scale=abs(scale),
-        drift=drift - drift.mean(),
+        drift=drift - origin,
         hum=scale * hum,
         mains=fit.mains.frequency if fit.mains else None,
         transient=float(np.ptp(shared + scale * blocks.interpolate(fit.shared))),

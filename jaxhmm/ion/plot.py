@@ -118,9 +118,9 @@ def _dwells(axes: Axes, result: Idealization, level: int) -> None:
     edges = adequacy.log_bins(lengths.min(), lengths.max()) - 0.5
     _histogram(axes, step * edges, np.histogram(lengths, edges)[0], DATA, "all")
     if isinstance(result.model, HSMM):
-        lasting = (edges - 0.5).astype(int)
-        surviving = np.exp(result.model.dynamics().duration_weights(max(lasting[-1] + 1, 1024))[1][:, level])[lasting]
-        _curve(axes, step * edges, -np.diff(surviving) * len(lengths) / surviving[0], "model")
+        chances = np.asarray(result.model.durations.probabilities(int(edges[-1])), float)[level]
+        ending = np.diff(chances.cumsum()[edges.astype(int)])
+        _curve(axes, step * edges, ending * len(lengths) / ending.sum(), "model")
     elif result.rates.dwells:
         # The scheme is judged on the events that are certain to be found, each with any briefer ones inside it.
         seconds, observed, expected, fits, _ = result.rates.dwells[level]

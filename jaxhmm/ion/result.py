@@ -38,7 +38,7 @@ class Idealization:
     Attributes:
         path: The level of each sample, in the shape of the current: (T,), (episodes, T) or a list.
         current: The recording within the window, and in the same shape:
-        drift: The baseline around its mean: slow drift, jumps, and what all the episodes share.
+        drift: The slow baseline and what all the episodes share, around their mean; and any jumps.
         hum: The mains and its harmonics.
         sample_rate: In Hz.
         start: The seconds of each episode that lie before the window.

@@ -163,6 +163,7 @@ def test_abf_sweeps_stay_apart_and_share_one_open_file(read, tmp_path, synch):
 
 
 def test_unit_override_scale_and_compression(read):
+    assert read(CLEAN.upper()).unit == read(HEADER + "s,-\n" + body()).unit == "pA"
     assert read(CLEAN)[1:] == (2e4, "pA", "Current (pA)", [1])
     recording = read(gzip.compress(CLEAN.encode()), "trace.csv.gz", sample_rate=123, scale=-2)
     assert recording.sample_rate == 123

@@ -3,7 +3,7 @@ import pytest
 from scipy import ndimage, signal
 
 from jaxhmm import ion
-from jaxhmm.ion import chain, levels, semimarkov
+from jaxhmm.ion import chain, levels, plot, semimarkov
 from tests.ion.conftest import FLAT, LENGTH, RATE, accuracy, simulate
 
 
@@ -151,6 +151,8 @@ def test_semi_markov_dwells_help_where_they_are_regular(rng):
     assert np.mean(result.path != truth) < 0.9 * np.mean(markov.path != truth)
     table = np.exp(result.model.durations.log_table()[0])
     assert table @ np.arange(table.shape[1]) == pytest.approx([30.5, 12.5], rel=0.06)
+    (curve,) = plot.figure(result).axes[3].lines
+    assert curve.get_xdata()[np.argmax(curve.get_ydata())] == pytest.approx(3, rel=0.3)  # in ms
 
 
 @pytest.mark.parametrize(

@@ -120,6 +120,15 @@ def test_the_test_of_fit_passes_the_true_rates_alone(length):
     assert not adequacy.check(paths, slower, LEVEL, 2, 1.0)[1].fits
 
 
+def test_brief_visits_that_a_scheme_lacks_are_noticed():
+    two, level = np.array([[-0.01, 0.01], [0.02, -0.02]]), np.arange(2)
+    path = ion.simulate(50_000, 1, two).open_channels
+    assert not adequacy.outnumbered([path], two, level, 1.0).any()
+    path[::40] = 0
+    assert all(dwells.fits for dwells in adequacy.check([path], two, level, 3, 1.0))
+    assert adequacy.outnumbered([path], two, level, 1.0).all()
+
+
 def test_channels_combine_as_a_kronecker_sum():
     scheme = Scheme.parse("c1 - c2 - o")
     level, basis = scheme.patch(2)

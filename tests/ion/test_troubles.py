@@ -75,7 +75,7 @@ def test_without_a_closed_level_rates_join_levels_and_a_scheme_is_refused(tidy):
 @pytest.mark.parametrize(("size", "levels"), [(1, None), (-0.5, 2), (0.2, 2)])
 def test_a_jump_of_the_baseline_adds_no_level(tidy, size, levels):
     result = ion.idealize(tidy.current + size * (TIME >= 9000), RATE, levels, hum=False)
-    assert np.diff(result.amplitudes) == pytest.approx([1], abs=0.02)
+    assert result.amplitudes == pytest.approx([0, 1], abs=0.02)
     assert np.array(result.jumps) == pytest.approx(np.array([[0, 0.9, size]]), abs=0.02)
     assert accuracy(result.path, tidy.open_channels) > 0.97
 

@@ -57,10 +57,10 @@ def current(names: list[str], batches: Iterator[Rows], options: Options, signals
 
 def unit_of(name: str) -> str:
     """What stands in brackets, or else the last word if that is a unit."""
-    if bracketed := re.search(r"[(\[]\s*([^()\[\]]*?)\s*[)\]]\s*$", name):
-        return bracketed[1]
-    word = re.split(r"[\s_/,.]+", name.strip())[-1]
     known = {unit.lower(): unit for unit in (*SECONDS, *VOLTS, *PICOAMPERES)}
+    if bracketed := re.search(r"[(\[]\s*([^()\[\]]*?)\s*[)\]]\s*$", name):
+        return known.get(bracketed[1].lower().replace(" ", ""), bracketed[1])
+    word = re.split(r"[\s_/,.]+", name.strip())[-1]
     return word if "\ufffd" in word else known.get(word.lower(), "") if word != "a" else ""
 
 

@@ -212,7 +212,7 @@ def _names(above: list[str], layout: Layout) -> list[str]:
     rows = [(split(line, layout.delimiter) + [""] * width)[:width] for line in lines]
     if not rows or sum(map(bool, rows[-1])) < min(2, width - 1):
         return [""] * width
-    units = [cell.strip("()[]") for cell in rows[-1]]
+    units = [cell.strip("()[]-") for cell in rows[-1]]
     if len(rows) == 2 and all(len(unit) < 4 for unit in units) and any(map(columns.unit_of, units)):
         return [f"{name} ({unit})" if unit else name for name, unit in zip(rows[0], units, strict=True)]
     if layout.delimiter != " " and len(split(lines[-1], layout.delimiter)) == width - 1:
