@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from scipy import special
 
-from jaxhmm import HMM, Posterior, fit_em
+import jaxhmm as jh
 from jaxhmm.ion import events, starts
 from jaxhmm.ion.emission import Levels, previous
 
@@ -72,16 +72,16 @@ class Chain(NamedTuple):
             rise=size * np.sqrt(max(self.rise**2 - 1, 1)),  # averaging over a block takes one block
         )
 
-    def model(self, slots: int = 1) -> HMM:
+    def model(self, slots: int = 1) -> jh.HMM:
         """The HMM, started at equilibrium, with unreachable states added up to a multiple of `slots`."""
         extra = -len(self.level) % slots
         level = np.pad(self.level, (0, extra), "edge")
         mean, deviation, correlation = (getattr(self, name)[level] for name in PER_LEVEL)
         emissions = Levels(mean, deviation, correlation, self.transit, self.width, level.astype(np.int32))
         initial = equilibrium(self.transitions - np.eye(len(self.level)))
-        return HMM(np.pad(initial, (0, extra)), np.pad(self.transitions, (0, extra)), emissions)
+        return jh.HMM(np.pad(initial, (0, extra)), np.pad(self.transitions, (0, extra)), emissions)
 
-    def _model_for(self, episodes: Sequence[np.ndarray]) -> HMM:
+    def _model_for(self, episodes: Sequence[np.ndarray]) -> jh.HMM:
         return self.model(SLOTS if sum(map(len, episodes)) <= SHORT else 1)
 
     def log_prob(self, episodes: Sequence[np.ndarray]) -> float:
@@ -108,7 +108,7 @@ class Chain(NamedTuple):
         return np.concatenate(parts)
 
     @staticmethod
-    def _infer(model: HMM, episodes: Sequence[np.ndarray]) -> list[Posterior]:
+    def _infer(model: jh.HMM, episodes: Sequence[np.ndarray]) -> list[jh.Posterior]:
         episodes = [y.astype(model.initial.dtype) for y in episodes]
         return model.posterior(episodes, inputs=[previous(y) for y in episodes], backend=backend())
 
@@ -138,7 +138,7 @@ class Chain(NamedTuple):
         model = start._model_for(episodes)
         # Leaving out the edges can lower the likelihood, which a longer fit would take for a loss of precision.
         for _ in range(ITERATIONS):
-            model = fit_em(
+            model = jh.fit_em(
                 model,
                 list(episodes),
                 inputs=inputs,

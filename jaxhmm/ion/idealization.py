@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import linalg
 
-from jaxhmm import HMM, HSMM, checks
+import jaxhmm as jh
+from jaxhmm import checks
 from jaxhmm.ion import channels as meaning
 from jaxhmm.ion import events, search, semimarkov
 from jaxhmm.ion.emission import Levels
@@ -89,7 +90,7 @@ def idealize(
         moves = np.maximum(linalg.expm(rates.generator * blocks.size / sample_rate), 0)
         chain = chain._replace(level=rates.level, transitions=moves)
         final = Gating.of(coarse.episodes, chain).on_samples(standard, blocks)
-    model: HMM | HSMM = final.chain.model()
+    model: jh.HMM | jh.HSMM = final.chain.model()
     if dwells != "markov" and len(amplitudes) > 1:
         model, paths = semimarkov.refine(coarse, dwells)
         final = coarse._replace(paths=paths).on_samples(standard, blocks)

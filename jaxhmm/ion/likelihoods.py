@@ -14,7 +14,8 @@ import numpy as np
 from jax import Array
 from scipy import linalg
 
-from jaxhmm import engine, pad
+import jaxhmm as jh
+from jaxhmm import engine
 from jaxhmm.ion import events
 from jaxhmm.ion.chain import equilibrium
 
@@ -39,7 +40,7 @@ class Distinct(NamedTuple):
 def of_samples(scores: list[np.ndarray], level: np.ndarray) -> Likelihood:
     """From each episode's (T, L) log-densities, for states on the (K,) levels."""
     with jax.enable_x64(True):
-        return _bind(_samples, *pad(scores), level)
+        return _bind(_samples, *jh.pad(scores), level)
 
 
 def of_visits(paths: list[np.ndarray], level: np.ndarray, least: int) -> Likelihood | None:

@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter
 from scipy import special
 
-from jaxhmm import HSMM
+import jaxhmm as jh
 from jaxhmm.ion import adequacy, sampling
 from jaxhmm.ion.formats.source import PICOAMPERES
 from jaxhmm.ion.result import Idealization
@@ -117,7 +117,7 @@ def _dwells(axes: Axes, result: Idealization, level: int) -> None:
         return
     edges = adequacy.log_bins(lengths.min(), lengths.max()) - 0.5
     _histogram(axes, step * edges, np.histogram(lengths, edges)[0], DATA, "all")
-    if isinstance(result.model, HSMM):
+    if isinstance(result.model, jh.HSMM):
         chances = np.asarray(result.model.durations.probabilities(int(edges[-1])), float)[level]
         ending = np.diff(chances.cumsum()[edges.astype(int)])
         _curve(axes, step * edges, ending * len(lengths) / ending.sum(), "model")

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxhmm import save
+import jaxhmm as jh
 from jaxhmm.files import PathLike, atomic
 from jaxhmm.ion.formats.source import PICOAMPERES
 from jaxhmm.ion.result import Idealization
@@ -54,7 +54,7 @@ def write(
     with atomic(Path(folder, "path.npy")) as draft:
         np.save(draft, np.concatenate(result.episodes(result.path)).astype(np.int8))
     extra = {"sample_rate": result.sample_rate, "unit": unit, "closed": result.closed}
-    save(Path(folder, "model.jaxhmm"), result.model, extra=extra)
+    jh.save(Path(folder, "model.jaxhmm"), result.model, extra=extra)
     with atomic(Path(folder, "figure.png")) as draft:
         drawing.savefig(draft, dpi=110)
     return text

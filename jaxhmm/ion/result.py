@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxhmm import HMM, HSMM
+import jaxhmm as jh
 from jaxhmm.ion import record
 from jaxhmm.ion.events import Events
 from jaxhmm.ion.kinetics import Rates
@@ -81,7 +81,7 @@ class Idealization:
     set_aside: tuple[Stretch, ...]
     artefacts: int
     events: Events = dataclasses.field(repr=False)
-    model: HMM | HSMM = dataclasses.field(repr=False)
+    model: jh.HMM | jh.HSMM = dataclasses.field(repr=False)
     _fit_rates: Callable[[], Rates] = dataclasses.field(repr=False)
 
     @functools.cached_property
@@ -92,7 +92,7 @@ class Idealization:
     @property
     def semi_markov(self) -> bool:
         """Whether the model has distributions of its own for the dwell times."""
-        return isinstance(self.model, HSMM)
+        return isinstance(self.model, jh.HSMM)
 
     @staticmethod
     def episodes(samples: Samples) -> list[np.ndarray]:

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from jaxhmm import HSMM, durations, fit_em
+import jaxhmm as jh
+from jaxhmm import durations
 from jaxhmm.ion.emission import previous
 from jaxhmm.ion.gating import Gating
 
@@ -11,12 +12,12 @@ LONGEST = 512  # samples, beyond which a geometric tail takes over
 ITERATIONS = 8
 
 
-def from_visits(gating: Gating, family: str) -> HSMM:
+def from_visits(gating: Gating, family: str) -> jh.HSMM:
     """A semi-Markov model with one state for each level, and the dwell times of an idealisation."""
     count, visits = len(gating.chain.mean), gating.visits(1, 1)
     jumps = (visits.jumps + 0.1) * (1 - np.eye(count))
     chain = gating.chain.merged(range(count))
-    return HSMM(
+    return jh.HSMM(
         chain.occupancy,
         jumps / jumps.sum(1, keepdims=True),
         _durations([np.append(x + 1, 2) for x in visits.lengths], family),
@@ -24,12 +25,14 @@ def from_visits(gating: Gating, family: str) -> HSMM:
     )
 
 
-def refine(gating: Gating, family: str) -> tuple[HSMM, list[np.ndarray]]:
+def refine(gating: Gating, family: str) -> tuple[jh.HSMM, list[np.ndarray]]:
     """That model fitted to the samples, and its paths."""
     start = from_visits(gating, family)
     inputs = [previous(y) for y in gating.episodes]
     frozen = "initial", "emissions"
-    model = fit_em(start, gating.episodes, inputs=inputs, max_iterations=ITERATIONS, tolerance=0.5, frozen=frozen).model
+    model = jh.fit_em(
+        start, gating.episodes, inputs=inputs, max_iterations=ITERATIONS, tolerance=0.5, frozen=frozen
+    ).model
     return model, [x.states.argmax(1) for x in model.posterior(gating.episodes, inputs=inputs)]
 
 

@@ -7,7 +7,8 @@ import jax
 import numpy as np
 from scipy import linalg
 
-from jaxhmm import HMM, emissions, online
+import jaxhmm as jh
+from jaxhmm import emissions
 from jaxhmm.ion import baseline
 from jaxhmm.ion.chain import equilibrium
 from jaxhmm.ion.idealization import idealize
@@ -42,7 +43,7 @@ class Tracker(NamedTuple):
         lookout: The evidence so far for a new level.
     """
 
-    state: online.State
+    state: jh.online.State
     sample_rate: float
     baseline: Baseline
     memory: float = 5.0
@@ -72,7 +73,7 @@ class Tracker(NamedTuple):
         tracker, y, lost = self, block, np.zeros(len(block), bool)
         if not np.isnan(block).all():
             tracker, y, lost = self._corrected(block, size, attempts=3)
-        state, steps = online.update(tracker.state, tracker._plausible(y, size), len(y))
+        state, steps = jh.online.update(tracker.state, tracker._plausible(y, size), len(y))
         return tracker._replace(state=state), np.where(lost, UNKNOWN, np.asarray(steps.filter)[: len(y)].argmax(1))
 
     def columns(self) -> list[str]:
@@ -124,7 +125,7 @@ class Tracker(NamedTuple):
         y = np.where((y > mean.min() - reach) & (y < mean.max() + reach), y, np.nan)
         return np.pad(y, (0, size - len(y)), constant_values=np.nan)
 
-    def _with_level(self, current: float | None, size: int) -> online.State | None:
+    def _with_level(self, current: float | None, size: int) -> jh.online.State | None:
         """Online EM started afresh with a level at `current`, or None if there is no such level or no room for it.
 
         It takes the next number. Where their number is set, it takes the place of one that is in another's noise.
@@ -149,15 +150,15 @@ class Tracker(NamedTuple):
 
 def _begin(
     mean: np.ndarray, deviation: np.ndarray, moves: np.ndarray, memory: float, warmup: int | None = None
-) -> online.State:
+) -> jh.online.State:
     """Online EM's state for these levels, which forgets over `memory` samples."""
     initial, steps = np.full(len(mean), 1 / len(mean)), int(np.clip(memory, 100, 2**29))
-    model = HMM(initial, moves / moves.sum(1, keepdims=True), emissions.Gaussian(mean, deviation**2))
+    model = jh.HMM(initial, moves / moves.sum(1, keepdims=True), emissions.Gaussian(mean, deviation**2))
     warmup = min(warmup or steps, steps)
-    return online.init(model, step_sizes=1 / steps, warmup=warmup, average=False, update_every=UPDATE_EVERY)
+    return jh.online.init(model, step_sizes=1 / steps, warmup=warmup, average=False, update_every=UPDATE_EVERY)
 
 
-def _parameters(model: HMM) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _parameters(model: jh.HMM) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Copies of the (L,) currents and deviations, and of the (L, L) transitions."""
     family = cast(emissions.Gaussian, model.emissions)
     return np.array(family.mean), np.sqrt(np.array(family.variance)), np.array(model.transitions)
