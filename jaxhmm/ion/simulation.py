@@ -1,8 +1,9 @@
 """Recordings with known gating, for trying the method out."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 OVERSAMPLING = 4  # so that transitions fall between samples before they are filtered
 
@@ -22,8 +23,8 @@ class Simulation(NamedTuple):
 def simulate(
     length: int,
     sample_rate: float,
-    rates: Any,
-    conducting: Any = (0, 1),
+    rates: ArrayLike,
+    conducting: ArrayLike = (0, 1),
     *,
     channels: int = 1,
     noise: float = 0.2,
