@@ -38,6 +38,8 @@ def runs(x: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 def means(y: np.ndarray, starts: np.ndarray) -> np.ndarray:
     """The mean of `y` from each of `starts` to the next, without missing samples; NaN if all are missing."""
     seen = ~np.isnan(y)
+    if seen.all():
+        return np.add.reduceat(y, starts, dtype=float) / np.diff(starts, append=len(y))
     sums, counts = (np.add.reduceat(x, starts, dtype=float) for x in (np.where(seen, y, 0), seen))
     return sums / np.where(counts > 0, counts, np.nan)
 

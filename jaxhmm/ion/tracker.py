@@ -10,7 +10,7 @@ from scipy import linalg
 import jaxhmm as jh
 from jaxhmm import emissions
 from jaxhmm.ion import baseline
-from jaxhmm.ion.chain import equilibrium
+from jaxhmm.ion.chain import backend, equilibrium
 from jaxhmm.ion.idealization import idealize
 from jaxhmm.ion.lookout import AWAY, Lookout
 from jaxhmm.ion.record import MIN_SAMPLES
@@ -18,6 +18,7 @@ from jaxhmm.ion.search import MAX_LEVELS
 
 UPDATE_EVERY = 64  # samples between M-steps
 REACH = 5.0  # deviations beyond the outer levels at which a sample counts as missing
+PASSES, SETTLED = 4, 0.1  # further fits of the drift in a block, until it moves by fewer deviations
 UNKNOWN = -1  # the level of a sample that lies on none
 
 
@@ -70,11 +71,11 @@ class Tracker(NamedTuple):
 
     def advance(self, block: np.ndarray, size: int) -> tuple["Tracker", np.ndarray]:
         """The tracker after up to `size` more samples (T,), and the (T,) levels that its filter gives them."""
-        tracker, y, lost = self, block, np.zeros(len(block), bool)
+        tracker, y, lost = self, np.full(size, np.nan), np.zeros(len(block), bool)
         if not np.isnan(block).all():
             tracker, y, lost = self._corrected(block, size, attempts=3)
-        state, steps = jh.online.update(tracker.state, tracker._plausible(y, size), len(y))
-        return tracker._replace(state=state), np.where(lost, UNKNOWN, np.asarray(steps.filter)[: len(y)].argmax(1))
+        state, steps = jh.online.update(tracker.state, y, len(block))
+        return tracker._replace(state=state), np.where(lost, UNKNOWN, np.asarray(steps.filter)[: len(block)].argmax(1))
 
     def columns(self) -> list[str]:
         """The names of `values`."""
@@ -97,10 +98,18 @@ class Tracker(NamedTuple):
         mean, deviation, _ = _parameters(model)
         y, reach = (block - offset) / scale, REACH * deviation.max()
 
-        # The baseline is fitted to what a first pass leaves, so a level that goes unvisited drifts with the others.
-        guess = baseline.hum(np.clip(y, mean.min() - 2 * reach, mean.max() + 2 * reach), self.sample_rate, mains)
-        residual = y - np.asarray(model.posterior(self._plausible(y - guess, size)).states)[: len(y)] @ mean
-        residual = guess + np.clip(residual - guess, -reach, reach)
+        def plausible(y: np.ndarray) -> np.ndarray:
+            """Padded, so that a last block compiles nothing. An artefact would otherwise capture a level."""
+            y = np.where((y > mean.min() - reach) & (y < mean.max() + reach), y, np.nan)
+            return np.pad(y, (0, size - len(y)), constant_values=np.nan)
+
+        def leftover(guess: np.ndarray) -> np.ndarray:
+            """What the levels leave, given a guess at the baseline. So one that goes unvisited drifts with the rest."""
+            ideal = np.asarray(model.posterior(plausible(y - guess), backend=backend()).states)[: len(y)] @ mean
+            return guess + np.clip(y - guess - ideal, -reach, reach)
+
+        tame = np.clip(y, mean.min() - 2 * reach, mean.max() + 2 * reach)
+        residual = leftover(baseline.hum(tame, self.sample_rate, mains))
         hum = baseline.hum(residual, self.sample_rate, mains)
         lookout, lost = self.lookout.scan(y - hum, mean, deviation)
         if lost.any():
@@ -110,20 +119,19 @@ class Tracker(NamedTuple):
                 return moved._corrected(block, size, attempts - 1)
             if attempts and (state := self._with_level(lookout.newcomer(deviation.max()), size)):
                 return self._replace(state=state, lookout=fresh)._corrected(block, size, attempts - 1)
-            residual[lost] = np.nan
+            # Brief visits to an unknown level are not among the lost, and must not drag the others either.
+            stray = lost | (abs((y - hum - mean[:, None]) / deviation[:, None]).min(0) > AWAY)
+            y[stray] = residual[stray] = np.nan
             hum = baseline.hum(residual, self.sample_rate, mains)
-        drift = baseline.drift(residual - hum, self.sample_rate)
+        drift, before = baseline.drift(residual - hum, self.sample_rate), np.zeros(len(y))
+        for _ in range(PASSES):  # in noise, the levels account for part of any drift that the guess lacks
+            if abs(drift - before).max() < SETTLED * deviation.min():
+                break
+            drift, before = baseline.drift(leftover(hum + drift) - hum, self.sample_rate), drift
         moved = self._replace(
             baseline=self.baseline._replace(offset=offset + scale * float(drift[-1])), lookout=lookout
         )
-        return moved, np.where(lost, np.nan, y - hum - drift), lost
-
-    def _plausible(self, y: np.ndarray, size: int) -> np.ndarray:
-        """Padded, so that a last block compiles nothing. An artefact would otherwise capture a level."""
-        mean, deviation, _ = _parameters(self.state.latest)
-        reach = REACH * deviation.max()
-        y = np.where((y > mean.min() - reach) & (y < mean.max() + reach), y, np.nan)
-        return np.pad(y, (0, size - len(y)), constant_values=np.nan)
+        return moved, plausible(y - hum - drift), lost
 
     def _with_level(self, current: float | None, size: int) -> jh.online.State | None:
         """Online EM started afresh with a level at `current`, or None if there is no such level or no room for it.
