@@ -44,7 +44,7 @@ def test_imports_point_downward():
 def test_the_core_needs_no_file_or_plot_library_and_changes_no_setting():
     program = """
 import os, sys, jax
-for name in ("Bio", "click", "pyfaidx", "matplotlib", "neo", "pybigtools", "tqdm", "xopen"):
+for name in ("Bio", "charset_normalizer", "click", "pyfaidx", "matplotlib", "neo", "pybigtools", "tqdm", "xopen"):
     sys.modules[name] = None
 before = dict(jax.config.values), dict(os.environ)
 import jaxhmm as jh
