@@ -43,7 +43,7 @@ class Record:
             self._next_measured = iteration * 3 // 2
             if self._left_at is not None:
                 self.best = point  # rounding may have flattered an earlier one
-            self.watch.converged = self._left_at is None or self._left_at(point) <= 2 * (self.watch.tolerance or 0)
+            self.watch.converged = not self._left_at or bool(self._left_at(point) <= 2 * (self.watch.tolerance or 0))
         return self.watch.converged or iteration + 1 == self.limit
 
     def foreseen(self) -> int:
