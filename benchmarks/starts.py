@@ -92,7 +92,7 @@ def hmmlearn_scores(truth: jh.HMM, y: np.ndarray) -> list[float]:
     return scores
 
 
-def main(seeds: range = range(100, 103), peer: bool = True) -> None:
+def main(seeds: range = range(200, 203), peer: bool = True) -> None:
     logging.getLogger("hmmlearn").setLevel(logging.ERROR)
     warnings.simplefilter("ignore")
     reached = collections.defaultdict(list)

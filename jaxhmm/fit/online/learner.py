@@ -14,6 +14,7 @@ from jaxhmm.backends.scan import Backend
 from jaxhmm.backends.tiled.backend import Tiled
 from jaxhmm.backends.tiled.loops import PLAIN, Loops
 from jaxhmm.emissions import Emission
+from jaxhmm.emissions.base import least_weight
 from jaxhmm.engine import logspace
 from jaxhmm.fit import steps
 from jaxhmm.fit.online import processes, stream
@@ -27,8 +28,7 @@ RARE = 0.01  # recent occurrences below which an event's chance is not lowered f
 # How a record is kept, and how it steadies the M-step. These did best on simulated streams with stays of 2 to 2,000
 # steps, levels 1.5 to 8 standard deviations apart, and starts from the truth or from a rough guess.
 POWER = 1.5  # the first t steps weigh t**POWER together. Higher forgets a bad start sooner, and wastes more data
-SUPPORT = 0.3  # the record's weight beside the running statistics
-START_VISITS = 0.5  # the weight of the start's transitions, in visits to each state
+START_VISITS, START_SHARE = 0.5, 0.3  # the start's transitions weigh so many visits to each state, up to this share
 ENOUGH_RECENT, ENOUGH_EVER = 10, 300  # observations that a state then needs, lately or over the stream
 
 
@@ -147,13 +147,18 @@ def summarise(learner: Learner) -> tuple[steps.Totals, Array, Array]:
 
 
 def _steadied(model: Model, summary: Summary, record: Record, plan: Plan) -> Summary:
-    """The summary with some of the record and of the start added, so that a state is not forgotten while it is away."""
+    """The summary with some of the record and of the start added, so that a state is not forgotten while it is away.
+
+    The record is stale, and would slow EM down. So it counts only as far as some state has less than its usual weight.
+    """
     kept = _relative(record, model.emissions)
-    sums, unfinished = jax.tree.map(lambda new, old: new + SUPPORT * old, summary[:2], kept[:2])
+    usual = jnp.maximum(kept.sums.weight, least_weight(kept.sums.weight))
+    support = jnp.square(jnp.maximum(1 - summary.sums.weight / usual, 0).max())
+    sums, unfinished = jax.tree.map(lambda new, old: new + support * old, summary[:2], kept[:2])
     if record.start is not None:
         leaving = jnp.where(np.eye(len(record.start), dtype=bool), 0, record.start).sum(1, keepdims=True)
         steps = START_VISITS * plan.uniform / jnp.maximum(leaving, 1e-12)
-        sums = sums._replace(moves=sums.moves + jnp.minimum(steps, SUPPORT / len(record.start)) * record.start)
+        sums = sums._replace(moves=sums.moves + jnp.minimum(steps, START_SHARE / len(record.start)) * record.start)
     return summary._replace(sums=sums, unfinished=unfinished)
 
 

@@ -33,17 +33,22 @@ class Guesser(NamedTuple):
         """Those that most often win come first."""
         levels, contrasts, count = self.levels, self.contrasts, self.states
         plain, signs = self._labels(levels), np.where(np.arange(len(levels)) % 2, -1, 1)[:, None]
+        distances = np.square(levels - np.median(levels, 0)).sum(1, keepdims=True)
+        spreads = np.log(distances + 1e-3 * np.median(distances) + 1e-30)
+        spreads -= spreads.mean()
         yield self._guess(plain, 0.75, np.eye(count))  # noise makes labels flicker: states are stickier than they look
         yield self._smoothed(contrasts, 16)
         yield self._guess(self._labels(levels, far=True))  # rare levels
-        yield self._guess(plain, 0.3, self._cycle())  # alternation, and cycles
+        yield self._guess(plain, 0.5, self._cycle(plain))  # alternation, and cycles
+        yield self._smoothed(spreads, 6)
         yield self._smoothed(levels, 4)
         yield self._guess(self._labels(signs * clusters.smooth(signs * contrasts, 7)))  # alternation that is faint
         yield self._smoothed(contrasts, 64)
         yield self._smoothed(levels, 32)
         yield self._smoothed(contrasts, 4)
         yield self._guess(self._labels(np.hstack([levels, np.roll(levels, 1, 0)])))  # states that differ in context
-        yield self._guess(self._labels(contrasts), 0.5, self._cycle())
+        for labels in (self._labels(contrasts), self._labels(spreads)):
+            yield self._guess(labels, 0.7, self._cycle(labels))
         yield self._guess(self._labels(clusters.standardise(clusters.ranks(levels))))  # skewed data
         yield from self.slow()
 
@@ -92,9 +97,14 @@ class Guesser(NamedTuple):
         changes = (labels[1:] != labels[:-1]).mean() if len(labels) > 1 else 0
         return self._guess(labels, max(0, 1 - 1 / max(width * changes, 1)), np.eye(self.states))
 
-    def _cycle(self) -> np.ndarray:
-        order = self.rng.permutation(self.states)
-        return np.eye(self.states)[np.roll(order, -1)[order.argsort()]]
+    def _cycle(self, labels: np.ndarray) -> np.ndarray:
+        """The cycle through all the states that follows the labels' most telling moves."""
+        moves, order = self._guess(labels).moves + 1.0, [0]
+        affinity = moves / moves.sum(0) / moves.sum(1, keepdims=True)
+        while len(order) < self.states:
+            preference = affinity[order[-1]] - affinity[:, order[-1]]
+            order.append(max(set(range(self.states)) - set(order), key=preference.__getitem__))
+        return np.eye(self.states)[np.roll(order, -1)[np.argsort(order)]]
 
     def _guess(self, labels: np.ndarray, share: float = 0.0, pattern: np.ndarray | None = None) -> Guess:
         """The moves are those of the labels, with a `share` of them replaced by the transition matrix `pattern`."""
