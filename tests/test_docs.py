@@ -80,5 +80,6 @@ def test_every_public_callable_has_an_example_that_runs(float32, tmp_path, monke
         wanted = ["Args:"] if name == "save" else [] if inspect.isclass(value) else ["Args:", "Returns:"]
         assert all(heading in text for heading in [*wanted, "Example:"]), name
         example = doctest.DocTestParser().get_doctest(text, {"jax": jax, "np": np, "jh": jh}, name, name, 0)
-        assert not runner.run(example).failed, name
+        runner.run(example)
     plt.close("all")
+    assert not runner.failures

@@ -56,7 +56,7 @@ class Model(Structure):
         Example:
             >>> model = jh.HMM([0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]], jh.emissions.Poisson([1.0, 9.0]))
             >>> round(float(model.log_prob([0, 1, 8])), 2)
-            -7.13
+            -7.12
         """
         return running.run(tasks.infer, self, self.read(y, lengths, inputs, allowed), backend, Backend.log_prob)
 
