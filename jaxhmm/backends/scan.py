@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
@@ -115,7 +116,7 @@ class Backend:
             return _each(function, lattice)
         size = lattice.scores.emissions.shape[1]
         longest = size if lattice.lengths is None else lattice.lengths.max()
-        return _each(functools.partial(function, scan=functools.partial(_scan_until, longest, size)), lattice, fuse)
+        return _each(functools.partial(function, scan=functools.partial(_scan_until, longest, size)), lattice)
 
     def _settled(self, found: Expected, lattice: Lattice) -> Expected:
         """An invalid sequence has NaN posteriors. A back end with a fallback leaves it to that, and saves a copy."""
@@ -133,37 +134,36 @@ def padded_length(length: int) -> int:
     return max(1, -(-length // step)) * step
 
 
-def _each(function: Callable[..., Result], lattice: Lattice, wrap: Callable[..., Any] = lambda x: x) -> Result:
+def _each(function: Callable[..., Result], lattice: Lattice) -> Result:
     """`function(weights, scores, length)` for each sequence."""
     weights, scores, lengths = lattice
     rows, size, _ = scores.emissions.shape
     lengths = jnp.full(rows, size, jnp.int32) if lengths is None else lengths
     if rows == 1:
-        return jax.tree.map(
-            lambda x: x[None], wrap(function)(*jax.tree.map(lambda x: x[0], (weights, scores, lengths)))
-        )
+        return jax.tree.map(lambda x: x[None], function(*jax.tree.map(lambda x: x[0], (weights, scores, lengths))))
     axes = jax.tree.map(lambda x: 0 if len(x) > 1 else None, weights)
-    return wrap(jax.vmap(function, (axes, 0, 0)))(
-        jax.tree.map(lambda x: x if len(x) > 1 else x[0], weights), scores, lengths
-    )
+    return jax.vmap(function, (axes, 0, 0))(jax.tree.map(lambda x: x if len(x) > 1 else x[0], weights), scores, lengths)
 
 
 def _scan_until(longest: Any, size: int, step: Callable[..., Any], carry: Any, xs: Any, reverse: bool = False) -> Any:
-    """`lax.scan` over `size` positions or chunks of them, up to the `longest` sequence's end. Later outputs are 0."""
-    count = len(jax.tree.leaves(xs)[0])
-    needed = jnp.clip(-(-longest // max(size // count, 1)), 0, count)
+    """`lax.scan` over `size` positions or chunks of them, up to the `longest` sequence's end. Later outputs are 0.
 
-    def at(t: Any) -> Any:
-        return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, t, 0, False, allow_negative_indices=False), xs)
+    Small steps go by runs, each of which is one kernel.
+    """
+    count, step = len(jax.tree.leaves(xs)[0]), jax.jit(step)  # so that it is traced once, for its shapes and the loop
+    one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), xs)
+    shapes = jax.eval_shape(step, carry, one)[1]
+    widest = max(x.size * x.dtype.itemsize for x in jax.tree.leaves((one, shapes)))
+    run = math.gcd(count, tuning.PLAIN_RUN) if 2 * widest * tuning.PLAIN_RUN <= tuning.CHUNK_BYTES else 1
+    needed = jnp.clip(-(-longest // (run * max(size // count, 1))), 0, count // run)
 
     def body(i: Array, state: Any) -> Any:
-        t = needed - 1 - i if reverse else i
-        carry, found = step(state[0], at(t))
-        put = functools.partial(lax.dynamic_update_index_in_dim, index=t, axis=0, allow_negative_indices=False)
-        return carry, jax.tree.map(put, state[1], found)
+        start = {"start_index": run * (needed - 1 - i if reverse else i), "axis": 0, "allow_negative_indices": False}
+        rows = jax.tree.map(functools.partial(lax.dynamic_slice_in_dim, slice_size=run, **start), xs)
+        carry, found = fuse(functools.partial(lax.scan, step, reverse=reverse))(state[0], rows)
+        return carry, jax.tree.map(functools.partial(lax.dynamic_update_slice_in_dim, **start), state[1], found)
 
-    step = jax.jit(step)  # so that it is traced once, for its shapes and for the loop
-    outputs = jax.tree.map(lambda x: jnp.zeros((count, *x.shape), x.dtype), jax.eval_shape(step, carry, at(0))[1])
+    outputs = jax.tree.map(lambda x: jnp.zeros((count, *x.shape), x.dtype), shapes)
     return lax.fori_loop(jnp.zeros_like(needed), needed, body, (carry, outputs))
 
 

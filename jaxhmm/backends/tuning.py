@@ -48,6 +48,7 @@ CHUNK_BYTES = 127 * 1024  # jax 0.12 does not fuse a loop that touches larger ar
 LANES = 64  # LLVM unrolls shorter loops before it can vectorise them
 LARGEST_WINDOW = 4096  # rows times states. LANES larger ones would not fit the cache
 MARKOV_BLOCK = 8  # positions between an HMM's renormalisations
+PLAIN_RUN = 128  # steps of the plain scan in one kernel
 ROWS_PER_PASS = 8  # terms of a reduction that are added in one pass over memory
 WIDE_STATES, WIDE_ROWS = 32, 4  # from here on, a matrix library beats fused loops
 MOST_UNROLLED = 2000  # operations in a step of online EM that is rewritten entry by entry: about 3 states
