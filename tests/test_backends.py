@@ -123,6 +123,18 @@ def test_the_plain_scan_replays_what_it_cannot_store(kind, rng, monkeypatch):
     jax.clear_caches()
 
 
+@pytest.mark.optimised
+@pytest.mark.parametrize(("kind", "rows", "states"), [("hmm", 300, 4), ("hsmm", 40, 3), ("hmm", 1, 32)])
+def test_the_plain_scan_takes_wide_batches_and_many_states(kind, rows, states, float32, rng):
+    model, y = random_model(rng, kind, states, tail=True), rng.normal(1, 1, (rows, 12))
+    found, filtered, best = (x(y, backend="scan") for x in (model.posterior, model.filter, model.viterbi))
+    expected = oracles.recursion(model, oracles.log_emissions(model.emissions, y[-1]))
+    np.testing.assert_allclose(found.states[-1], expected.states, atol=1e-5)
+    np.testing.assert_allclose(
+        [filtered.log_probs[-1].sum(), best.log_prob[-1]], [expected.log_prob, expected.best], rtol=1e-5
+    )
+
+
 def test_a_fixed_lag_is_smoothed_across_chunks(rng):
     model, y = model_of(rng, "hsmm").replace(final=None), rng.normal(1, 1, 600)
     found = model.smooth(y, lag=7)

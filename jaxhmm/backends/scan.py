@@ -31,7 +31,7 @@ class Backend:
     overrides the private ones that they call.
 
     Attributes:
-        on_cpu: Whether to run each scan as one CPU kernel that stops at the padding. That has no derivative.
+        on_cpu: Whether scans stop at the padding, and run as CPU kernels where they can. That has no derivative.
     """
 
     on_cpu: bool = False
@@ -114,9 +114,12 @@ class Backend:
     def _scan(self, function: Callable[..., Result], lattice: Lattice) -> Result:
         if not self.on_cpu:
             return _each(function, lattice)
-        size = lattice.scores.emissions.shape[1]
+        rows, size, _ = lattice.scores.emissions.shape
         longest = size if lattice.lengths is None else lattice.lengths.max()
-        return _each(functools.partial(function, scan=functools.partial(_scan_until, longest, size)), lattice)
+        # `fuse` judges by a step's shapes whether XLA can make it one kernel, and cannot see those that `vmap` adds.
+        return _each(
+            functools.partial(function, scan=functools.partial(_scan_until, longest, size, rows == 1)), lattice
+        )
 
     def _settled(self, found: Expected, lattice: Lattice) -> Expected:
         """An invalid sequence has NaN posteriors. A back end with a fallback leaves it to that, and saves a copy."""
@@ -145,22 +148,25 @@ def _each(function: Callable[..., Result], lattice: Lattice) -> Result:
     return jax.vmap(function, (axes, 0, 0))(jax.tree.map(lambda x: x if len(x) > 1 else x[0], weights), scores, lengths)
 
 
-def _scan_until(longest: Any, size: int, step: Callable[..., Any], carry: Any, xs: Any, reverse: bool = False) -> Any:
+def _scan_until(
+    longest: Any, size: int, fused: bool, step: Callable[..., Any], carry: Any, xs: Any, reverse: bool = False
+) -> Any:
     """`lax.scan` over `size` positions or chunks of them, up to the `longest` sequence's end. Later outputs are 0.
 
-    Small steps go by runs, each of which is one kernel.
+    If it is `fused`, small steps go by runs, each of which is one kernel.
     """
     count, step = len(jax.tree.leaves(xs)[0]), jax.jit(step)  # so that it is traced once, for its shapes and the loop
     one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), xs)
     shapes = jax.eval_shape(step, carry, one)[1]
     widest = max(x.size * x.dtype.itemsize for x in jax.tree.leaves((one, shapes)))
-    run = math.gcd(count, tuning.PLAIN_RUN) if 2 * widest * tuning.PLAIN_RUN <= tuning.CHUNK_BYTES else 1
+    run = math.gcd(count, tuning.PLAIN_RUN) if fused and 2 * widest * tuning.PLAIN_RUN <= tuning.CHUNK_BYTES else 1
+    scan = functools.partial(lax.scan, step, reverse=reverse)
     needed = jnp.clip(-(-longest // (run * max(size // count, 1))), 0, count // run)
 
     def body(i: Array, state: Any) -> Any:
         start = {"start_index": run * (needed - 1 - i if reverse else i), "axis": 0, "allow_negative_indices": False}
         rows = jax.tree.map(functools.partial(lax.dynamic_slice_in_dim, slice_size=run, **start), xs)
-        carry, found = fuse(functools.partial(lax.scan, step, reverse=reverse))(state[0], rows)
+        carry, found = (fuse(scan) if fused else scan)(state[0], rows)
         return carry, jax.tree.map(functools.partial(lax.dynamic_update_slice_in_dim, **start), state[1], found)
 
     outputs = jax.tree.map(lambda x: jnp.zeros((count, *x.shape), x.dtype), shapes)
