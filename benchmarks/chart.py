@@ -1,4 +1,4 @@
-"""Draw the first table of docs/performance.md: python -m benchmarks.chart"""
+"""Draw the table of comparisons in docs/performance.md: python -m benchmarks.chart"""
 
 import itertools
 from pathlib import Path
@@ -9,7 +9,7 @@ import numpy as np
 PAGE = Path(__file__).parents[1] / "docs/performance.md"
 
 if __name__ == "__main__":
-    lines = itertools.dropwhile(lambda line: not line.startswith("|"), PAGE.read_text().splitlines())
+    lines = itertools.dropwhile(lambda line: not line.startswith("| Work"), PAGE.read_text().splitlines())
     header, _, *rows = (
         [cell.strip(" *") for cell in line.replace("`", "").split("|")[1:-1]]
         for line in itertools.takewhile(bool, lines)
