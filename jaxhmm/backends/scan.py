@@ -164,7 +164,8 @@ def _scan_until(
     needed = jnp.clip(-(-longest // (run * max(size // count, 1))), 0, count // run)
 
     def body(i: Array, state: Any) -> Any:
-        start = {"start_index": run * (needed - 1 - i if reverse else i), "axis": 0, "allow_negative_indices": False}
+        first = run * (needed - 1 - i if reverse else i)
+        start: dict[str, Any] = {"start_index": first, "axis": 0, "allow_negative_indices": False}
         rows = jax.tree.map(functools.partial(lax.dynamic_slice_in_dim, slice_size=run, **start), xs)
         carry, found = (fuse(scan) if fused else scan)(state[0], rows)
         return carry, jax.tree.map(functools.partial(lax.dynamic_update_slice_in_dim, **start), state[1], found)
