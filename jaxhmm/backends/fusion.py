@@ -39,7 +39,7 @@ def fuse(function: Callable[..., Any]) -> Callable[..., Any]:
             outputs = jax.core.eval_jaxpr(traced.jaxpr, operands[: len(traced.consts)], *operands[len(traced.consts) :])
             # XLA aborts the process on a kernel with an unused operand, so this reads each one,
             # and the barrier below keeps constant ones from being folded away.
-            return outputs, functools.reduce(jnp.logical_xor, [x[(0,) * x.ndim] != 0 for x in operands])
+            return outputs, functools.reduce(jnp.logical_xor, [x[(0,) * x.ndim].astype(bool) for x in operands])
 
         if _is_self_contained(traced.jaxpr) and all(x.size for x in operands):
             call = xla_metadata_call(call, xla_cpu_small_call="true", inlineable="false")
