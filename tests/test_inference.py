@@ -126,6 +126,18 @@ def test_known_states(kind, rng):
         np.testing.assert_allclose(posterior.states, expected.states, atol=1e-12)
 
 
+@pytest.mark.parametrize("backend", ["scan", "cpu"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_padding_may_allow_no_state(kind, backend, rng):
+    model, y, lengths = random_model(rng, kind), rng.normal(size=(2, 6)), np.array([6, 3])
+    allowed = np.repeat((np.arange(6) < lengths[:, None])[..., None], 3, -1)
+    expected = [
+        oracles.enumerate_segmentations(model, oracles.log_emissions(model.emissions, row[:length])).log_prob
+        for row, length in zip(y, lengths, strict=True)
+    ]
+    np.testing.assert_allclose(model.log_prob(y, lengths, allowed=allowed, backend=backend), expected)
+
+
 def test_spans_of_a_long_sequence_join_exactly(rng):
     lengths = np.array([600, 536, 70, 0])
     assert accelerator_spans(4, 600, 3) == 9

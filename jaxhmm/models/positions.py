@@ -29,7 +29,9 @@ def blank_padding(batch: Batch) -> Batch:
         return batch
     padding = checks.in_padding(jnp.asarray(batch.lengths), batch.y.shape[1])
     y = jnp.where(padding.reshape(*padding.shape, *(1,) * (batch.y.ndim - 2)), jnp.nan, batch.y)
-    return batch._replace(y=y, inputs=None if batch.inputs is None else jnp.where(padding[..., None], 0, batch.inputs))
+    inputs = None if batch.inputs is None else jnp.where(padding[..., None], 0, batch.inputs)
+    allowed = None if batch.allowed is None else padding[..., None] | batch.allowed
+    return batch._replace(y=y, inputs=inputs, allowed=allowed)
 
 
 def flatten(emissions: Emission, batch: Batch) -> Batch:
