@@ -1,33 +1,30 @@
 """How sure a fit is, and how it compares with others."""
 
+import dataclasses
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any
 
-import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from jaxhmm import frames, parameters, progress
+from jaxhmm import parameters
 from jaxhmm.backends import Name
 from jaxhmm.backends.scan import Backend
 from jaxhmm.checks import Numbers
-from jaxhmm.fit.coordinates import Chart, flatten, unflatten
-from jaxhmm.fit.dataset import Batches, Dataset, require_possible
-from jaxhmm.fit.frozen import Frozen, independent, num_parameters
+from jaxhmm.fit.coordinates import Chart
+from jaxhmm.fit.curvature import Curvature, describe_undetermined
+from jaxhmm.fit.dataset import Batches, Dataset
+from jaxhmm.fit.frozen import Frozen, num_parameters
+from jaxhmm.fit.objective import Build, Objective, Penalty, Tree, read_parameters
 from jaxhmm.fit.prior import Prior
 from jaxhmm.fit.result import Fit
 from jaxhmm.models import Model, running, sharding, tasks
 
-STEP = 1e-4  # of central differences, which leaves a relative error near 1e-8
-FLAT = 1e-3  # a curvature below this is an error of over 30 natural units, such as log-odds
-MOST_PARAMETERS = 10_000
-
 
 def standard_errors(
-    model: Model,
+    model: Fit[Any] | Model | Tree,
     y: Numbers | Batches,
     lengths: Numbers | None = None,
     *,
@@ -35,69 +32,57 @@ def standard_errors(
     allowed: Numbers | None = None,
     frozen: Frozen = (),
     prior: Prior | None = None,
-    of: Callable[[Model], Any] | None = None,
+    build: Build | None = None,
+    penalty: Penalty | None = None,
+    of: Callable[[Tree], Tree] | None = None,
     progress_bar: bool | None = None,
     backend: Name = "auto",
-) -> Any:
-    """The standard errors of a fitted model's parameters, in the model's structure, from the observed information.
+) -> Tree:
+    """The standard errors of fitted parameters, in their own structure, from the observed information.
 
     The Hessian is taken in float64, in the coordinates of `fit_gradient`, as differences of the exact gradient: two
     passes over the data for each free parameter. An error is 0 for what is frozen or structurally zero, and
     infinite for what the curvature does not bound, such as a probability that the fit drove to 0.
 
     Args:
-        of: A differentiable function of the model, whose results' errors are returned instead.
-        model, y, lengths, inputs, allowed, frozen, prior, progress_bar, backend: As they were for the fit.
+        model: A `Fit`, which knows its `frozen`, `prior`, `build` and `penalty`; or a model; or parameters for `build`.
+        of: A differentiable function of the model, or of the parameters for `build`. Its errors are returned instead.
+        y, lengths, inputs, allowed, frozen, prior, build, penalty, progress_bar, backend: As they were for the fit.
 
     Returns:
-        A model whose arrays are errors, or the errors of what `of` returns.
+        A model or parameters whose arrays are errors, or the errors of what `of` returns.
 
     Example:
         >>> y = [2, 1, 3, 20, 22, 18, 2, 2]
         >>> fit = jh.fit_em(jh.HMM([1, 0], [[0.9, 0.1], [0.2, 0.8]], jh.emissions.Poisson([1.0, 9.0])), y)
-        >>> jh.standard_errors(fit.model, y).emissions.rate.round(1).tolist()
+        >>> jh.standard_errors(fit, y).emissions.rate.round(1).tolist()
         [0.6, 2.6]
     """
+    values, objective = fitted(model, Objective(frozen, prior, build, penalty))
     with jax.enable_x64(True):
-        model = parameters.cast(model, np.float64)
-        dataset = Dataset(model, y, lengths, inputs, allowed, backend)
-        chart = Chart.around(model, dataset, frozen, prior)
-        zeros = chart.zeros()
-        zero = flatten(zeros)
-        chosen = np.flatnonzero(flatten(independent(chart.origin, chart.free)))
-        if len(chosen) > MOST_PARAMETERS:
-            raise ValueError(
-                f"standard errors take up to {MOST_PARAMETERS} free parameters, got {len(chosen)}; freeze some"
-            )
+        curvature = curvature_of(values, objective, (y, lengths, inputs, allowed, backend), progress_bar)
+        errors = curvature.errors(of)
+    if objective.build is not None and (names := curvature.undetermined()):
+        warnings.warn(describe_undetermined(names), stacklevel=2)
+    return errors
 
-        def gradient(index: Any, step: float) -> np.ndarray:
-            point = chart.evaluate(unflatten(step * (np.arange(len(zero)) == index), zeros), dataset, 2 * len(chosen))
-            require_possible(point.log_probs)
-            return flatten(point.gradient)[chosen]
 
-        def quantities(values: Array) -> Any:
-            moved = frames.release(chart.model(unflatten(jnp.asarray(zero).at[chosen].set(values), zeros))[0])
-            return eqx.filter(moved, eqx.is_inexact_array) if of is None else of(moved)
+def fitted(fit: Fit[Any] | Model | Tree, given: Objective) -> tuple[Tree, Objective]:
+    """The parameters and their objective. What is `given` replaces what a `Fit` remembers."""
+    if isinstance(fit, Fit):
+        changes = {name: x for name, x in vars(given).items() if x is not None and not (isinstance(x, tuple) and not x)}
+        given = dataclasses.replace(fit.objective or Objective(), **changes)
+        fit = fit.model if fit.parameters is None else fit.parameters
+    if given.build is None and not isinstance(fit, Model):
+        raise TypeError(f"expected a Fit or a model, got {type(fit).__name__}; other parameters need their build=")
+    return (fit if given.build is None else read_parameters(fit)), given
 
-        rows = [
-            gradient(i, -STEP) - gradient(i, STEP) for i in progress.track(chosen, len(chosen), "Hessian", progress_bar)
-        ]
-        information = np.reshape(rows, (len(chosen), len(chosen))) / (2 * STEP)
-        jacobians = jax.device_get(jax.jit(jax.jacfwd(quantities))(zero[chosen]))
 
-    curvatures, directions = np.linalg.eigh((information + information.T) / 2)
-    if curvatures.min(initial=0) < -max(10 * FLAT, 1e-7 * curvatures.max(initial=0)):
-        raise ValueError(
-            "the model is not at a maximum of the likelihood, where standard errors are defined; fit it further"
-        )
-    flat = curvatures < FLAT
-
-    def error(jacobian: np.ndarray) -> np.ndarray:
-        squares = (jacobian @ directions) ** 2
-        unbounded = squares[..., flat].sum(-1) > 1e-4 * squares.sum(-1)
-        return np.where(unbounded, np.inf, np.sqrt((squares[..., ~flat] / curvatures[~flat]).sum(-1)))
-
-    return jax.tree.map(error, jacobians)
+def curvature_of(values: Tree, objective: Objective, data: tuple[Any, ...], progress_bar: bool | None) -> Curvature:
+    """Call this with x64 on. `data` are the arguments of a `Dataset`."""
+    values, objective = parameters.cast(values, np.float64), objective.pinned(values)
+    dataset = Dataset(objective.model(values), *data)
+    return Curvature.at(Chart.of(values, dataset, objective), dataset, progress_bar)
 
 
 def aic(
@@ -109,6 +94,8 @@ def aic(
     allowed: Numbers | None = None,
 ) -> float:
     """Akaike's criterion, 2 n - 2 log L, for n free parameters. Lower is better.
+
+    If the fit had a `penalty`, n is the effective number of parameters, which takes a Hessian to find.
 
     Args:
         fit: A `Fit` knows which parameters were frozen, and which zeros were structural. For a model, all zeros are.
@@ -153,11 +140,14 @@ def bic(
     return count * math.log(observations) - 2 * log_prob
 
 
-def _measure(fit: Fit[Any] | Model, *arguments: Any) -> tuple[int, float, int]:
+def _measure(fit: Fit[Any] | Model, *arguments: Any) -> tuple[float, float, int]:
     model, count = (fit.model, fit.num_parameters) if isinstance(fit, Fit) else (fit, num_parameters(fit))
     dataset, total = Dataset(model, *arguments), 0.0
     for given in dataset.groups():
         log_probs = running.run(tasks.infer, model, given, "auto", Backend.log_prob)
         total += float(np.sum(sharding.to_host(log_probs), dtype=float))
+    if isinstance(fit, Fit) and fit.objective is not None and fit.objective.penalty is not None:
+        with jax.enable_x64(True):
+            return curvature_of(*fitted(fit, Objective()), arguments, None).effective_parameters, total, dataset.count
     assert count is not None
     return count, total, dataset.count

@@ -49,6 +49,7 @@ class Dataset:
     """Checked observations, with the summaries that fitters need. Use it inside its `scope`.
 
     Attributes:
+        model: One of the structure that is being fitted.
         count: How many observations are not missing.
         lengths: Of all the sequences, in no order.
         dtype: The type to compute in.
@@ -60,7 +61,7 @@ class Dataset:
     def __init__(
         self, model: Model, y: Any, lengths: Any = None, inputs: Any = None, allowed: Any = None, backend: Name = "auto"
     ):
-        self._model, self._arguments, self._backend = model, (y, lengths, inputs, allowed), backend
+        self.model, self._arguments, self._backend = model, (y, lengths, inputs, allowed), backend
         self.streamed, self.effort = isinstance(y, Batches), Effort.FULL
         if self.streamed and any(x is not None for x in self._arguments[1:]):
             raise ValueError("with Batches, each item brings its own lengths, inputs and allowed")
@@ -77,7 +78,7 @@ class Dataset:
             raise ValueError("y holds no observations to fit: it is empty, or all missing")
         _, own_lengths, types, of_y, of_inputs = zip(*found, strict=True)
         self.lengths, self.dtype = np.concatenate(own_lengths), np.result_type(*types)
-        self._model = parameters.cast(model, self.dtype)
+        self.model = parameters.cast(model, self.dtype)
         of_y = functools.reduce(Summary.merge, of_y)
         self.spread = of_y.spread(self.dtype)
         self.frames = (
@@ -93,7 +94,7 @@ class Dataset:
         if self.dtype == np.float64:
             return self
         with precision.scope(True):
-            return Dataset(parameters.cast(self._model, np.float64), *self._arguments, self._backend)
+            return Dataset(parameters.cast(self.model, np.float64), *self._arguments, self._backend)
 
     def groups(self) -> Iterator[Batch | list[Batch]]:
         """The data, as much at a time as is in memory together."""
@@ -112,11 +113,11 @@ class Dataset:
 
     def whole(self, given: Batch | list[Batch]) -> list[Piece]:
         """A group in as few pieces as may be."""
-        rank = len(self._model.emissions.event_shape)
-        return pieces.split(given, rank, self._model.job(*pieces.extent(given, rank)), None)
+        rank = len(self.model.emissions.event_shape)
+        return pieces.split(given, rank, self.model.job(*pieces.extent(given, rank)), None)
 
     def request(self, given: Batch | list[Batch]) -> Request:
-        return backends.request(self._backend, *_first(given), *jax.tree.leaves(self._model))
+        return backends.request(self._backend, *_first(given), *jax.tree.leaves(self.model))
 
     def plan(self, model: Model, given: Batch | list[Batch], runs: float = 0) -> tuple[Request, Backend, list[Piece]]:
         """The back end for one of about `runs` more passes over a group, and the group's pieces."""
@@ -166,8 +167,8 @@ class Dataset:
         return values, results[0][1] if alone else _add(*(sums for _, sums in results))
 
     def _read(self, y: Any, lengths: Any = None, inputs: Any = None, allowed: Any = None) -> Any:
-        given = self._model.read(y, lengths, inputs, allowed)
-        if not checks.is_concrete(self._model, given):
+        given = self.model.read(y, lengths, inputs, allowed)
+        if not checks.is_concrete(self.model, given):
             raise TypeError("this fitter decides when to stop, so it cannot be traced; fit_online can")
         return given
 
@@ -178,7 +179,7 @@ class Dataset:
         if checks.on_host(batch):
             batch = batch.map_positions(lambda x: np.asarray(x)[:, : max(lengths.max(), 1)])
         within = ~checks.in_padding(batch.lengths, batch.y.shape[1])
-        present = ~self._model.emissions.is_missing(batch.y) & within[(..., *(None,) * (batch.y.ndim - 2))]
+        present = ~self.model.emissions.is_missing(batch.y) & within[(..., *(None,) * (batch.y.ndim - 2))]
         count = int(present.any(tuple(range(2, present.ndim))).sum())
         of_inputs = None if batch.inputs is None else Summary.of(batch.inputs, within[..., None])
         return count, lengths[: len(piece.rows)], batch.y.dtype, Summary.of(batch.y, present), of_inputs

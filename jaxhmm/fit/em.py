@@ -16,6 +16,7 @@ from jaxhmm.compiling import Effort, compiled
 from jaxhmm.fit import restarts, steps, stopping
 from jaxhmm.fit.dataset import Batches, Dataset, require_possible
 from jaxhmm.fit.frozen import Frozen, free_mask, num_parameters
+from jaxhmm.fit.objective import Objective
 from jaxhmm.fit.prior import Prior
 from jaxhmm.fit.result import Fit, Fitted, describe
 from jaxhmm.models import Model
@@ -82,7 +83,8 @@ def fit_em(
         fitted, log_probs = frames.release(run.model), np.array(watch.log_probs)
         return Fit(fitted, log_probs, watch.converged, message, unvisited, run.collapsed, count, watch.decreased)
 
-    return restarts.best_fit(climb, starts, Dataset(starts[0], y, lengths, inputs, allowed, backend), frozen, prior)
+    data = Dataset(starts[0], y, lengths, inputs, allowed, backend)
+    return restarts.best_fit(climb, starts, data, Objective(frozen, prior))
 
 
 class Climb:

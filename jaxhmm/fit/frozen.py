@@ -15,7 +15,7 @@ from jaxhmm.transitions import Logistic
 Frozen = str | Iterable[str] | Mapping[str, Any]
 
 
-def free_mask(model: Model, frozen: Frozen, also: Iterable[str] = ()) -> Any:
+def free_mask(model: Any, frozen: Frozen, also: Iterable[str] = ()) -> Any:
     """The model's structure, with True, False or a boolean array in place of each parameter.
 
     `frozen` holds dotted names, such as "emissions.mean" or "emissions", or maps them to masks of frozen entries.
@@ -25,14 +25,14 @@ def free_mask(model: Model, frozen: Frozen, also: Iterable[str] = ()) -> Any:
         if isinstance(frozen, Mapping)
         else dict.fromkeys([frozen] if isinstance(frozen, str) else frozen, True)
     )
-    leaves, structure = jax.tree.flatten_with_path(model)
-    names = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in leaves]
+    (leaves, structure), names, is_model = jax.tree.flatten(model), leaf_names(model), isinstance(model, Model)
     for name in masks:
-        if not any(_covers(name, known) for known in (*names, *parameters.fields(model))):
-            raise ValueError(f"frozen names {name!r}, but the model's parameters are {', '.join(names)}")
-    masks |= dict.fromkeys(("final", *also), True)  # final weights are not normalised, so they have no optimum
-
-    redundant = _redundant(model)
+        if not any(_covers(name, known) for known in (*names, *(parameters.fields(model) if is_model else ()))):
+            raise ValueError(f"frozen names {name!r}, but the parameters are {', '.join(names)}")
+    masks |= dict.fromkeys(also, True)
+    if is_model:
+        masks["final"] = True  # those weights are not normalised, so they have no optimum
+    redundant = _redundant(model) if is_model else {}
 
     def free(name: str, value: Any, rule: Any) -> Any:
         held = np.zeros(value.shape, bool) | redundant.get(name, False)
@@ -50,11 +50,25 @@ def free_mask(model: Model, frozen: Frozen, also: Iterable[str] = ()) -> Any:
     rules = jax.tree.leaves(parameters.map_parameters(lambda rule, _: rule, model))
     each = zip(names, leaves, rules, strict=True)
     return jax.tree.unflatten(
-        structure, [free(name, x, rule) if eqx.is_inexact_array(x) else False for name, (_, x), rule in each]
+        structure, [free(name, x, rule) if eqx.is_inexact_array(x) else False for name, x, rule in each]
     )
 
 
-def independent(model: Model, free: Any) -> list[np.ndarray]:
+def leaf_names(tree: Any) -> list[str]:
+    """The dotted name of each leaf. A bare array is called "parameters"."""
+    paths = [path for path, _ in jax.tree.leaves_with_path(tree)]
+    return [jax.tree_util.keystr(path, simple=True, separator=".") or "parameters" for path in paths]
+
+
+def entry_names(tree: Any) -> list[str]:
+    """A name such as "transitions[0, 1]" for each entry of each float array."""
+    arrays = [
+        (name, x) for name, x in zip(leaf_names(tree), jax.tree.leaves(tree), strict=True) if eqx.is_inexact_array(x)
+    ]
+    return [f"{name}{list(index) or ''}" for name, x in arrays for index in np.ndindex(x.shape)]
+
+
+def independent(model: Any, free: Any) -> list[np.ndarray]:
     """For each float array of a concrete model, a mask of the entries that are its degrees of freedom."""
     masks = parameters.map_parameters(
         lambda rule, x, free: rule.independent(np.asarray(x), np.broadcast_to(free, x.shape)), model, free

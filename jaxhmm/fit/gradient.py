@@ -1,37 +1,42 @@
 """Maximum likelihood by gradient ascent."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 from jax import Array
 
-from jaxhmm import checks, frames
+from jaxhmm import checks, frames, parameters, precision
 from jaxhmm.backends import Name
 from jaxhmm.checks import Numbers
 from jaxhmm.fit import lbfgs, restarts, seeds, stopping
 from jaxhmm.fit.coordinates import Chart, Point
+from jaxhmm.fit.curvature import Curvature, describe_undetermined
 from jaxhmm.fit.dataset import Batches, Dataset
 from jaxhmm.fit.frozen import Frozen, num_parameters
+from jaxhmm.fit.objective import Objective, Penalty, Tree, read_starts
 from jaxhmm.fit.prior import Prior
 from jaxhmm.fit.record import Record
 from jaxhmm.fit.result import Fit, Fitted, describe
-from jaxhmm.models import Model
 
 if TYPE_CHECKING:
     import optax
 
 PROBE = 30  # iterations of L-BFGS that measure what another optimiser has left
+MOST_EXAMINED = 100  # parameters of `build` for which a fit takes the Hessian, to see if the data determine them
 
 
 def fit_gradient(
-    model: Fitted | Sequence[Fitted],
+    model: Fitted | Sequence[Fitted] | Tree,
     y: Numbers | Batches,
     lengths: Numbers | None = None,
     *,
     inputs: Numbers | None = None,
     allowed: Numbers | None = None,
+    build: Callable[[Tree], Fitted] | None = None,
+    penalty: Penalty | None = None,
     optimizer: "optax.GradientTransformation | None" = None,
     batch_size: int | None = None,
     key: Array | None = None,
@@ -49,24 +54,33 @@ def fit_gradient(
     learning rate means the same on any data, and weight decay pulls towards the start.
 
     Args:
+        model: Where to start, or a list of starts, as for `fit_em`. With `build`, a start is any pytree of numbers.
+        build: A function from those parameters to a model, which JAX can differentiate.
+        penalty: A function from the parameters, or without `build` from the model, to the nats that are subtracted
+            from the log-likelihood. `Fit.log_probs` includes it.
         optimizer: An optax optimiser. The default is SciPy's L-BFGS, or for minibatches Adam with a falling rate.
         batch_size: Step after each random minibatch of about this many sequences. If `y` is `Batches`, those are
             the minibatches. An iteration then scores all the data, and steps through them once.
         key: Shuffles the minibatches. Without one, the order is the same in each call.
-        model, y, lengths, inputs, allowed, backend: As for `fit_em`.
+        y, lengths, inputs, allowed, backend: As for `fit_em`.
         max_iterations, tolerance, frozen, prior, progress_bar: Likewise.
 
     Returns:
-        The fitted `.model`, and how the fit went.
+        The fitted `.model`, and how the fit went. With `build`, also the fitted `.parameters`.
 
     Example:
         >>> start = jh.HMM([0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]], jh.emissions.Poisson([1.0, 9.0]))
         >>> [round(x) for x in jh.fit_gradient(start, [2, 1, 3, 20, 22, 18]).model.emissions.rate.tolist()]
         [2, 20]
+        >>> def build(p):  # the second rate is ten times the first
+        ...     return start.replace(emissions=jh.emissions.Poisson(p["rate"] * np.array([1, 10])))
+        >>> round(float(jh.fit_gradient({"rate": 1.0}, [2, 1, 3, 20, 22, 18], build=build).parameters["rate"]), 2)
+        2.0
     """
     stopping.check(max_iterations, tolerance)
-    starts = restarts.check_starts(model)
-    data = Dataset(starts[0], y, lengths, inputs, allowed, backend)
+    starts = restarts.check_starts(model) if build is None else read_starts(model)
+    objective = Objective(frozen, prior, build, penalty).pinned(starts[0])
+    data = Dataset(objective.model(starts[0]), y, lengths, inputs, allowed, backend)
     if batch_size is not None:
         checks.count("batch_size", batch_size, least=1)
         if data.streamed:
@@ -77,14 +91,14 @@ def fit_gradient(
         raise TypeError(f"optimizer must be an optax optimiser, such as optax.adam(0.05), got {optimizer!r}")
     by_lbfgs = optimizer is None and not data.streamed and batch_size is None
 
-    def climb(start: Model, dataset: Dataset) -> Fit[Any]:
-        chart = Chart.around(start, dataset, frozen, prior)
+    def climb(start: Tree, dataset: Dataset) -> Fit[Any]:
+        chart = Chart.of(start, dataset, objective)
 
         def left_at(point: Point) -> float:
-            wide, reached = dataset.in_float64, frames.release(chart.at(point.offsets)[0])
+            wide, reached = dataset.in_float64, chart.values_at(point.offsets)
             probe = Record(wide, PROBE, tolerance, False)
             with wide.scope():
-                lbfgs.ascend(Chart.around(reached, wide, frozen, prior), wide, probe)
+                lbfgs.ascend(Chart.of(reached, wide, objective), wide, probe)
             return probe.best.total - probe.watch.log_probs[0]
 
         record = Record(dataset, max_iterations, tolerance, progress_bar, None if by_lbfgs else left_at)
@@ -97,9 +111,27 @@ def fit_gradient(
         watch, unvisited = record.watch, record.best.weight < stopping.NO_WEIGHT
         fitted, collapsed = jax.device_get(chart.at(record.best.offsets))
         message, count = describe(record.failure or watch.reason(), unvisited, collapsed), num_parameters(start, frozen)
-        return Fit(
-            frames.release(fitted), np.array(watch.log_probs), watch.converged, message, unvisited, collapsed, count
-        )
+        values = None if build is None else jax.device_get(chart.values_at(record.best.offsets))
+        fitted, log_probs = frames.release(fitted), np.array(watch.log_probs)
+        return Fit(fitted, log_probs, watch.converged, message, unvisited, collapsed, count, parameters=values)
 
     # A line search compares likelihoods, which float32 rounds by more than the usual tolerance.
-    return restarts.best_fit(climb, starts, data, frozen, prior, in_float64=by_lbfgs and tolerance is not None)
+    fit = restarts.best_fit(climb, starts, data, objective, in_float64=by_lbfgs and tolerance is not None)
+    if build is None:
+        return fit
+    if fit.converged and not fit.collapsed.any() and (fit.num_parameters or 0) <= MOST_EXAMINED:
+        fit = _examined(fit, data.in_float64, objective, progress_bar)
+    dtype = parameters.floats(fit.model)[0].dtype
+    return dataclasses.replace(fit, parameters=precision.narrowed(fit.parameters, dtype))
+
+
+def _examined(fit: Fit[Fitted], dataset: Dataset, objective: Objective, progress_bar: bool | None) -> Fit[Fitted]:
+    """The fit, with a note of what its curvature shows to be amiss."""
+    with dataset.scope():
+        curvature = Curvature.at(Chart.of(fit.parameters, dataset, objective), dataset, progress_bar)
+    if not curvature.is_maximum:
+        message = "stopped at a saddle point, not a maximum; start from states that differ"
+        return dataclasses.replace(fit, converged=False, message=message)
+    if names := curvature.undetermined():
+        return dataclasses.replace(fit, undetermined=names, message=f"{fit.message}; {describe_undetermined(names)}")
+    return fit

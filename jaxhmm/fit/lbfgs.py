@@ -12,14 +12,15 @@ def ascend(chart: Chart, dataset: Dataset, record: Record) -> None:
     from scipy.optimize import minimize
 
     latest = chart.evaluate(chart.zeros(), dataset)
-    done = record.is_done(latest)
+    done, wall = record.is_done(latest), ""
 
     def loss(vector: np.ndarray) -> tuple[float, np.ndarray]:
-        nonlocal latest
+        nonlocal latest, wall
         if not np.array_equal(vector, flatten(latest.offsets)):
             latest = chart.evaluate(unflatten(vector, latest.offsets), dataset, record.foreseen())
         slope = flatten(latest.gradient)
         if not np.isfinite(latest.total + slope.sum()):  # a wall, from which the search backs away
+            wall = f"; further on, {latest.fault}"
             return 1 - record.best.total / dataset.count, np.zeros_like(vector)
         return -latest.total / dataset.count, -slope / dataset.count
 
@@ -38,4 +39,4 @@ def ascend(chart: Chart, dataset: Dataset, record: Record) -> None:
     for _ in range(record.limit if record.watch.tolerance is None else stopping.WINDOW + 1):
         done = done or record.is_done(record.best)
     if not done:
-        record.failure = "no step raises the likelihood, although its gradient is not small"
+        record.failure = f"no step raises the likelihood, although its gradient is not small{wall}"

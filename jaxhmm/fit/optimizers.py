@@ -51,7 +51,7 @@ class _Ascent:
         """`total` and `gradient` are those of the log-prior plus `scale` times the log-likelihood of `group`."""
         loss, slope = jax.tree.map(lambda x: np.asarray(-x / self.dataset.count, self.dataset.dtype), (total, gradient))
         factors = (np.array([scale, 1]) / self.dataset.count).astype(self.dataset.dtype)
-        asked, _, parts = self.dataset.plan(self.chart.origin, group) if self.searches else (None, None, [])
+        asked, _, parts = self.dataset.plan(self.dataset.model, group) if self.searches else (None, None, [])
         data = [(piece.batch, sharding.of(piece.batch.y)) for piece in parts]
         found = _update(self.optimizer, self.state, self.held, loss, slope, (asked, self.chart), data, factors)
         self.held, self.state = sharding.to_host(found)

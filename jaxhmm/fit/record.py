@@ -37,7 +37,7 @@ class Record:
         if not iteration or point.total >= self.best.total:
             self.best = point
         if not np.isfinite(point.total + slope):
-            self.failure = f"the gradient was not finite after {iteration} iterations; try a lower learning rate"
+            self.failure = f"{point.fault} after {iteration} iterations; try a lower learning rate"
             return True
         if self.watch.has_stalled(point.total, slope) and iteration >= self._next_measured:
             self._next_measured = iteration * 3 // 2

@@ -13,6 +13,7 @@ from jaxhmm.engine.dynamics import MAX_DURATION
 from jaxhmm.fit import steps
 from jaxhmm.fit.dataset import Dataset, Impossible
 from jaxhmm.fit.frozen import Frozen, free_mask
+from jaxhmm.fit.objective import Objective, Tree
 from jaxhmm.fit.prior import Prior
 from jaxhmm.fit.result import Fit
 from jaxhmm.models import HSMM, Model
@@ -29,7 +30,9 @@ class Unresolved(Exception):
 def check_starts(model: Model | Sequence[Model]) -> list[Model]:
     starts: list[Any] = list(model) if isinstance(model, list | tuple) else [model]
     if not starts or not all(isinstance(start, Model) for start in starts):
-        raise TypeError("model must be an HMM or an HSMM, or a list of them")
+        raise TypeError(
+            "model must be an HMM or an HSMM, or a list of them. Other parameters need fit_gradient and build="
+        )
     layouts = {(jax.tree.structure(start), *map(np.shape, jax.tree.leaves(start))) for start in starts}
     if len(layouts) > 1:
         raise ValueError("the models in a list must have the same families and shapes")
@@ -37,21 +40,22 @@ def check_starts(model: Model | Sequence[Model]) -> list[Model]:
 
 
 def best_fit(
-    climb: Callable[[Any, Dataset], Fit[Any]],
-    starts: Sequence[Model],
+    climb: Callable[[Tree, Dataset], Fit[Any]],
+    starts: Sequence[Tree],
     dataset: Dataset,
-    frozen: Frozen,
-    prior: Prior | None,
+    objective: Objective,
     in_float64: bool = False,
 ) -> Fit[Any]:
     """The likeliest of the fits in which no state collapsed, if there are any. `climb` makes one from a start."""
-    _require_determined(starts[0], dataset, frozen, prior)
+    frozen, prior, is_built = objective.frozen, objective.prior, objective.build is not None
+    if not is_built and objective.penalty is None:
+        _require_determined(starts[0], dataset, frozen, prior)
+    may_grow = not is_built and (prior is None or np.ndim(prior.durations) == 0)
     fits: list[Fit[Any] | None] = []
     for start in starts:
         try:
-            fits.append(
-                _settled(climb, start, dataset, in_float64, prior is None or np.ndim(prior.durations) == 0, frozen)
-            )
+            wide = in_float64 or (not is_built and precision.is_wide(start))
+            fits.append(_settled(climb, start, dataset.in_float64 if wide else dataset, may_grow, frozen))
         except Impossible:
             if len(fits) + 1 == len(starts) and not any(fits):
                 raise
@@ -59,7 +63,9 @@ def best_fit(
     reached = np.array([-np.inf if fit is None else fit.log_probs[-1] for fit in fits])
     best = max(filter(None, fits), key=lambda fit: (not fit.collapsed.any(), fit.log_probs.max()))
     model = best.model if parameters.floats(best.model)[0].dtype == dataset.dtype else precision.with_room(best.model)
-    return dataclasses.replace(best, model=precision.narrowed(model, dataset.dtype), restarts=reached)
+    return dataclasses.replace(
+        best, model=precision.narrowed(model, dataset.dtype), restarts=reached, objective=objective
+    )
 
 
 def is_strained(model: Model, collapsed: np.ndarray | Array, dataset: Dataset) -> bool:
@@ -69,9 +75,8 @@ def is_strained(model: Model, collapsed: np.ndarray | Array, dataset: Dataset) -
     )
 
 
-def _settled(climb: Any, start: Model, dataset: Dataset, in_float64: bool, may_grow: bool, frozen: Frozen) -> Fit[Any]:
+def _settled(climb: Any, start: Tree, dataset: Dataset, may_grow: bool, frozen: Frozen) -> Fit[Any]:
     """A fit is run again from its start in float64, or from its end with longer durations, until neither is needed."""
-    dataset = dataset.in_float64 if in_float64 or precision.is_wide(start) else dataset
     while True:
         with dataset.scope():
             try:

@@ -6,6 +6,7 @@ import equinox as eqx
 import numpy as np
 from jax import Array
 
+from jaxhmm.fit.objective import Objective, Tree
 from jaxhmm.models import Model
 
 Fitted = TypeVar("Fitted", bound=Model)
@@ -26,6 +27,9 @@ class Fit(eqx.Module, Generic[Fitted]):
         num_parameters: How many were free, as `aic` and `bic` count them.
         restarts: The last log-likelihood from each starting model; -inf for one that failed.
         history: For online EM, on request: the parameters as a stack of models, over time.
+        parameters: With `build`, the fitted parameters, in the structure of the start.
+        undetermined: With `build`, the names of those that the data do not determine.
+        objective: What was frozen, and the prior, `build` and `penalty`, for `standard_errors` and `aic`.
     """
 
     model: Fitted
@@ -38,6 +42,9 @@ class Fit(eqx.Module, Generic[Fitted]):
     decreased: bool = eqx.field(default=False, static=True)
     history: Fitted | None = None
     restarts: np.ndarray | None = None
+    parameters: Tree = None
+    undetermined: tuple[str, ...] = eqx.field(default=(), static=True)
+    objective: Objective | None = eqx.field(default=None, static=True)
 
     def __repr__(self) -> str:
         return f"Fit: {self.message}\n{self.model!r}"
