@@ -93,6 +93,13 @@ class NonNegative(Positive):
         return super().needs_float64(value, unit) or bool((FINEST**2 * value > 1).any())
 
 
+class Rate(Positive):
+    """Like a positive number it may be in any units, but it may also be a structural zero."""
+
+    must = NonNegative.must
+    holds = NonNegative.holds
+
+
 class Probability(NonNegative):
     must = "lie between 0 and 1"
 
@@ -209,4 +216,4 @@ def check(name: str, value: Any, constraint: Constraint) -> None:
 
 REAL, POSITIVE, NON_NEGATIVE = Constraint(), Positive(), NonNegative()
 PROBABILITY, SIMPLEX, SIMPLEX_OR_ZERO = Probability(), Simplex(), SimplexOrZero()
-POSITIVE_DEFINITE = PositiveDefinite()
+RATE, POSITIVE_DEFINITE = Rate(), PositiveDefinite()

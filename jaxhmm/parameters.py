@@ -28,12 +28,18 @@ Given = TypeVar("Given")
 Held = TypeVar("Held")
 
 
-def parameter(constraint: Constraint = REAL, names: dict[str, Any] | None = None, **options: Any) -> Any:
+def parameter(
+    constraint: Constraint = REAL,
+    names: dict[str, Any] | None = None,
+    prepare: Callable[[Numbers], Numbers] | None = None,
+    **options: Any,
+) -> Any:
     """Declare a field as an array in the set `constraint`. It is converted, checked, and kept there by fitters.
 
     Args:
         constraint: One of `jaxhmm.constraints`.
         names: Words that may be given in place of an array, with what they stand for.
+        prepare: A function that a given value passes through first.
         options: For `equinox.field`, such as `default`.
 
     Returns:
@@ -45,12 +51,15 @@ def parameter(constraint: Constraint = REAL, names: dict[str, Any] | None = None
         >>> Scaled([0.0, 1.0], 1.0, gain=[2, 3]).gain.tolist()
         [2.0, 3.0]
     """
-    converter = functools.partial(_convert, constraint, names or {})
+    converter = functools.partial(_convert, constraint, names or {}, prepare)
     return eqx.field(converter=converter, metadata={"constraint": constraint}, **options)
 
 
-def _convert(constraint: Constraint, names: dict[str, Any], value: Any) -> Any:
+def _convert(
+    constraint: Constraint, names: dict[str, Any], prepare: Callable[[Numbers], Numbers] | None, value: Any
+) -> Any:
     """A concrete value stays on the host in its own precision, until `__check_init__` has seen all the fields."""
+    value = value if prepare is None else prepare(value)
     if isinstance(value, str):
         return names.get(value, value)
     if value is None or isinstance(value, eqx.Module):

@@ -104,7 +104,11 @@ def durations(model: Model, path: Any = None, *, longest: int | None = None, ax:
     if table is not None:  # a sequence's first and last segments may be cut short
         table = table[(np.diff(table.sequence, prepend=-1) == 0) & (np.diff(table.sequence, append=-1) == 0)]
     seen = 0 if table is None else int(np.quantile(table.length, 0.995)) if len(table) else 0
-    stay: Any = None if isinstance(model, HSMM) else np.diagonal(model.transitions).astype(float)[:, None]
+    stay: Any = (
+        None
+        if isinstance(model, HSMM)
+        else np.exp(np.diagonal(model.dynamics().log_transitions).astype(float))[:, None]
+    )
     usual = model.durations.limits.max() if isinstance(model, HSMM) else 4 / max(1 - np.max(stay), 1e-3)
     steps = np.arange(1, (longest or max(seen or int(usual), 10)) + 1)
     if isinstance(model, HSMM):

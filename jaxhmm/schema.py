@@ -49,6 +49,8 @@ def upgraded(node: Any, version: int) -> Any:
     node = {key: upgraded(x, version) for key, x in node.items()}
     if node.get("type") == "online.Schedule" and node["fields"]["average"] is True:
         node["fields"]["average"] = "parameters"
+    if node.get("type") in ("emissions.Regression", "transitions.Logistic"):
+        node["fields"]["columns"] = None
     if node.get("type") == "online.Blocks":
         rows, plan = node["fields"]["pending"]["tuple"]
         active = rows["fields"]["lengths"]

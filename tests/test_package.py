@@ -16,7 +16,7 @@ LAYERS = [
     ["inference"],
     ["constraints", "special"],
     ["parameters"],
-    ["frames", "precision"],
+    ["covariates", "frames", "precision", "scoring"],
     ["durations", "emissions", "transitions"],
     ["models"],
     ["fit"],

@@ -52,7 +52,7 @@ class Product(Emission):
 
     @property
     def num_inputs(self) -> int | None:
-        return next((part.num_inputs for part in self.parts if part.num_inputs), None)
+        return max(part.num_inputs or 0 for part in self.parts) or None
 
     @property
     def support(self) -> str:

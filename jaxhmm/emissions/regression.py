@@ -13,6 +13,7 @@ from jax import Array
 from jaxhmm import checks
 from jaxhmm.checks import Numbers
 from jaxhmm.constraints import POSITIVE, POSITIVE_DEFINITE
+from jaxhmm.covariates import Columns, Selecting, as_columns
 from jaxhmm.emissions.base import moments
 from jaxhmm.emissions.linear import LinearGaussian
 from jaxhmm.frames import Frame, Framed
@@ -97,7 +98,7 @@ class Regressive(LinearGaussian, Framed):
         return self.intercept[state].ravel() + product("ep,p->e", self._slopes[state], x.ravel())
 
 
-class Regression(Regressive):
+class Regression(Regressive, Selecting):
     """y = intercept + coefficients @ inputs + normal noise.
 
     Attributes:
@@ -105,6 +106,7 @@ class Regression(Regressive):
         coefficients: (K, P), or (K, E, P).
         variance: For scalars: (K,), or one that all states share.
         covariance: For vectors: (K, E, E), or (E, E) if all states share it.
+        columns: The P columns of the inputs to read, or None if they have just those.
 
     Example:
         >>> family = jh.emissions.Regression(intercept=[0.0, 3.0], coefficients=[[1.0], [-1.0]], variance=1.0)
@@ -112,9 +114,12 @@ class Regression(Regressive):
         (2, ())
     """
 
+    columns: Columns = eqx.field(default=None, static=True, converter=as_columns)
+
     def check_shapes(self) -> None:
         super().check_shapes()
         checks.shape("coefficients", self.coefficients, (*self.intercept.shape, "P"))
+        self.width(self.coefficients.shape[-1])
 
     @classmethod
     def like(cls, y: Any, states: int, inputs: Any = None) -> Self:
@@ -124,19 +129,20 @@ class Regression(Regressive):
 
     @property
     def num_inputs(self) -> int:
-        return self.coefficients.shape[-1]
+        return self.width(self.coefficients.shape[-1])
 
     def regressors(self, y: Array, inputs: Array | None) -> tuple[Array, Array]:
         assert inputs is not None
-        return y, inputs
+        return y, self.select(inputs)
 
     def choose_frame(self, observations: Frame, inputs: Frame, free: Self) -> Frame:
+        inputs = Frame(*map(self.select, inputs))
         return inputs if free.intercept is True else inputs.about_zero()
 
     def sample(self, key: Array, states: Array, inputs: Array | None = None) -> Array:
-        return (jax.vmap(self._predict)(states, inputs) + self.noise(key, states)).reshape(
-            len(states), *self.event_shape
-        )
+        assert inputs is not None
+        y = jax.vmap(self._predict)(states, self.select(inputs)) + self.noise(key, states)
+        return y.reshape(len(states), *self.event_shape)
 
 
 class Autoregressive(Regressive):

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxhmm import frames, parameters, progress
+from jaxhmm import frames, parameters, progress, scoring
 from jaxhmm.backends import Name
 from jaxhmm.checks import Numbers
 from jaxhmm.compiling import Effort, compiled
@@ -22,6 +22,7 @@ from jaxhmm.fit.result import Fit, Fitted, describe
 from jaxhmm.models import Model
 
 FEW_PARAMETERS, MANY_PARAMETERS = 2**8, 2**14  # an M-step on so few is never worth optimising, and on so many always
+MOST_RETREATS = 8  # times that one M-step is shortened
 CHECKED_EVERY = 32  # iterations between looks at whether float32 still resolves the parameters
 
 
@@ -102,13 +103,17 @@ class Climb:
         self.model, self.free, self.dataset, self.prior = model, free, dataset, prior
         self.watch = stopping.Watch(dataset.count, dataset.dtype, tolerance)
         self.collapsed = np.zeros(model.num_states, bool)
+        self._before = model
 
-    def iterate(self, most_left: int) -> bool:
+    def iterate(self, most_left: int, retreats: int = MOST_RETREATS) -> bool:
         """An E-step and an M-step. If they show that the fit is done, the model stays, and True is returned."""
         runs = min(self.watch.foreseen(), most_left)
         log_probs, self.totals = self.dataset.expect(self.model, steps.totals, self.model, runs)
-        require_possible(log_probs)
         new, collapsed, step, log_prior = self.maximise(self.totals)
+        if retreats and self.watch.would_fall(log_probs.sum() + log_prior) and scoring.may_overshoot(self.model):
+            self.model = scoring.shortened(self._before, self.model)
+            return self.iterate(most_left, retreats - 1)
+        require_possible(log_probs)
         if collapsed.any() and not self.collapsed.any() and not self.watch.log_probs:
             # A start below the floors is likelier than any model that the M-step may give.
             self.model, self.collapsed = (
@@ -118,7 +123,7 @@ class Climb:
             return self.iterate(most_left)
         if self.watch.em_is_done(log_probs.sum() + log_prior, step, at_floor=bool(self.collapsed.any())):
             return True
-        self.model, self.collapsed = new, collapsed
+        self._before, self.model, self.collapsed = self.model, new, collapsed
         return False
 
     def maximise(self, totals: steps.Totals) -> tuple[Model, np.ndarray, float, float]:

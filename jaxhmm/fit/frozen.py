@@ -10,7 +10,7 @@ import numpy as np
 from jaxhmm import parameters
 from jaxhmm.constraints import POSITIVE_DEFINITE
 from jaxhmm.models import Model
-from jaxhmm.transitions import Logistic
+from jaxhmm.transitions import Transition
 
 Frozen = str | Iterable[str] | Mapping[str, Any]
 
@@ -96,7 +96,7 @@ def num_parameters(model: Model, frozen: Frozen = (), also: Iterable[str] = ()) 
 
 
 def _redundant(model: Model) -> dict[str, np.ndarray]:
-    found = model.transitions.redundant() if isinstance(model.transitions, Logistic) else {}
+    found = model.transitions.redundant() if isinstance(model.transitions, Transition) else {}
     return {f"transitions.{name}": mask for name, mask in found.items()}
 
 

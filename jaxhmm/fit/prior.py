@@ -13,7 +13,7 @@ from jaxhmm.emissions import probing
 from jaxhmm.engine import Dynamics
 from jaxhmm.fit import process, steps
 from jaxhmm.models import Model, data, positions, reading
-from jaxhmm.transitions import Logistic
+from jaxhmm.transitions import Transition
 
 
 class Prior(eqx.Module):
@@ -71,8 +71,8 @@ class Prior(eqx.Module):
             checks.require(f"prior.{name}", value, (value >= 0) & (value < np.inf), "be finite and not negative")
         if counts["durations"].any() and not table:
             raise ValueError("prior.durations needs an HSMM")
-        if counts["transitions"].any() and isinstance(model.transitions, Logistic):
-            raise ValueError("prior.transitions does not apply to Logistic transitions")
+        if counts["transitions"].any() and isinstance(model.transitions, Transition):
+            raise ValueError(f"prior.transitions does not apply to {type(model.transitions).__name__} transitions")
         if y is not None and inputs is None and model.emissions.num_inputs:
             raise ValueError("prior.observations need prior.inputs, since the emissions do")
         arrays = {name: np.broadcast_to(value, shapes[name]).astype(float) for name, value in counts.items()}

@@ -10,7 +10,7 @@ from jaxhmm import engine, parameters
 from jaxhmm.constraints import normalise
 from jaxhmm.engine import Dynamics, logspace
 from jaxhmm.models import HSMM, Model
-from jaxhmm.transitions import Logistic
+from jaxhmm.transitions import Transition
 
 STEP_SIZES = (1.0, 0.5, 0.2, 0.05, 0.005, 0.0)
 
@@ -30,7 +30,7 @@ def inner(counts: Any, log_weights: Any) -> Array:
 
 
 def _closed_step(model: Model, counts: Dynamics, regression: Any, free: Any) -> Model:
-    if isinstance(model.transitions, Logistic):
+    if isinstance(model.transitions, Transition):
         new = model.edit(transitions=model.transitions.m_step(regression, free.transitions))
     else:
         new = model.edit(transitions=normalise(counts.log_transitions, model.transitions, free.transitions))

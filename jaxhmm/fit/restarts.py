@@ -17,7 +17,6 @@ from jaxhmm.fit.objective import Objective, Tree
 from jaxhmm.fit.prior import Prior
 from jaxhmm.fit.result import Fit
 from jaxhmm.models import HSMM, Model
-from jaxhmm.transitions import Logistic
 
 PRESSING = 0.2  # the share of a state's visits that may outlast a default `max_duration`
 FEWEST_VISITS = 3  # that say anything of how long a state lasts
@@ -106,7 +105,7 @@ def _grown(model: Model, dataset: Dataset, frozen: Frozen) -> Model | None:
 
 def _require_determined(model: Model, dataset: Dataset, frozen: Frozen, prior: Prior | None) -> None:
     """A matrix for each step is fitted to one move of each sequence, so it takes many sequences, or a prior."""
-    if not model.varying or isinstance(model.transitions, Logistic):
+    if not model.listed:
         return
     if prior is not None and np.any(prior.transitions):
         return

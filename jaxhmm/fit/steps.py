@@ -17,7 +17,7 @@ from jaxhmm.engine.lattice import Expected
 from jaxhmm.fit import process
 from jaxhmm.models import Model, positions, tasks
 from jaxhmm.models.data import Batch
-from jaxhmm.transitions import Logistic
+from jaxhmm.transitions import Transition
 
 BLOCK = 4096  # observations whose statistics are summed at once: this bounds memory and rounding
 
@@ -28,7 +28,7 @@ class Totals(NamedTuple):
     counts: Dynamics  # each field holds the expected uses of that weight
     weight: Array  # (K,) the observations of each state
     statistics: Any  # the emissions'
-    regression: Any = None  # those of Logistic transitions
+    regression: Any = None  # those of a family of transitions
 
 
 @compiled
@@ -36,9 +36,10 @@ def totals(model: Model, batch: Batch, dynamics: Dynamics, found: Expected) -> T
     """The E-step's statistics, from what a back end found on the lattice of this batch and `dynamics`."""
     flat = positions.flatten(model.emissions, parameters.cast(batch, model.dtype))
     (counts, states), regression = tasks.counts_of(dynamics, found), None
-    if isinstance(model.transitions, Logistic):
-        moves = counts.log_transitions.reshape(len(flat.y), model.num_states, model.num_states)
-        regression = _by_blocks(lambda moves, inputs: model.transitions.statistics(inputs, moves), moves, flat.inputs)
+    if isinstance(model.transitions, Transition):
+        moves = counts.log_transitions.reshape(-1, model.num_states, model.num_states)
+        inputs = flat.inputs if model.varying else jnp.zeros((1, 0), model.dtype)
+        regression = _by_blocks(lambda moves, inputs: model.transitions.statistics(inputs, moves), moves, inputs)
         counts = eqx.tree_at(lambda x: x.log_transitions, counts, moves.sum(0))
     weight, statistics = emission_totals(model.emissions, flat, states.reshape(len(flat.y), model.num_states))
     return Totals(counts, weight, statistics, regression)

@@ -52,6 +52,10 @@ class Watch:
         self.left = left
         return self.converged
 
+    def would_fall(self, log_prob: float) -> bool:
+        """Whether this is below the last log-likelihood by more than rounding, or is NaN."""
+        return bool(self.log_probs) and not log_prob >= self.log_probs[-1] - 2 * self._rounding()
+
     def is_adrift(self) -> bool:
         """Whether rounding drives EM's steps: they keep their size, yet bring none of the gain that they should."""
         recent = 4 * WINDOW

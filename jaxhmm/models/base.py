@@ -14,9 +14,9 @@ from jaxhmm.checks import Numbers
 from jaxhmm.compiling import compiled, is_eager
 from jaxhmm.engine.results import Filter, Path, Posterior, Viterbi
 from jaxhmm.models import reading, running, tasks
+from jaxhmm.models.data import Batch
 from jaxhmm.models.results import Counts, FilterState, Sample, Sequences, for_each_sequence
 from jaxhmm.models.structure import Structure
-from jaxhmm.transitions import Logistic
 
 _sample = compiled(tasks.sample)
 
@@ -137,7 +137,7 @@ class Model(Structure):
         """
         if state is None:
             return running.run(tasks.filter, self, self.read(y, lengths, inputs, allowed), backend)
-        if self.varying and not isinstance(self.transitions, Logistic):
+        if self.listed:
             raise ValueError("a filter cannot go on from a state when the transitions are a list of T - 1 matrices")
         is_batch = isinstance(state, list) or np.ndim(getattr(state, "window", 0)) > 2
         given = self.read(y, lengths, inputs, allowed, held=state, is_batch=is_batch)
@@ -344,7 +344,7 @@ class Model(Structure):
         covariates = None if inputs is None else reading.covariates("inputs", inputs, (length,))
         if covariates is not None:
             checks.require("inputs", covariates, abs(covariates) < np.inf, "be finite")
-        self._check_extent(length, covariates)
+        self._check_extent(length, {"inputs": Batch(None, covariates)})
         spoiled = isinstance(covariates, np.ndarray) and is_eager() and precision.spoils(covariates)
         with precision.scope(wide := spoiled or precision.is_wide(self)):
             covariates = None if covariates is None else covariates.astype(float if wide else self.dtype)

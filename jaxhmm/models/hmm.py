@@ -9,7 +9,7 @@ from jaxhmm.constraints import NON_NEGATIVE, SIMPLEX, SIMPLEX_OR_ZERO
 from jaxhmm.emissions import Emission
 from jaxhmm.models.base import Model
 from jaxhmm.parameters import Field, parameter
-from jaxhmm.transitions import Logistic, Stationary
+from jaxhmm.transitions import Stationary, Transition
 
 
 class HMM(Model):
@@ -17,8 +17,8 @@ class HMM(Model):
 
     Attributes:
         initial: (K,) the distribution of the first observation's state, or "stationary".
-        transitions: (K, K); `transitions[i, j]` is from i to j. A row sums to 1 or is all zero. They vary if
-            they are (T - 1, K, K), or a `jaxhmm.transitions.Logistic`.
+        transitions: (K, K); `transitions[i, j]` is from i to j. A row sums to 1 or is all zero. They may also
+            be (T - 1, K, K), or a family from `jaxhmm.transitions`.
         emissions: A family from `jaxhmm.emissions`.
         final: (K,) or None: unnormalised weights of the last state, such as a mask of those it may be.
 
@@ -28,7 +28,7 @@ class HMM(Model):
     """
 
     initial: Field[Numbers | Literal["stationary"] | Stationary, Any] = parameter(SIMPLEX, {"stationary": Stationary()})
-    transitions: Field[Numbers | Logistic, Any] = parameter(SIMPLEX_OR_ZERO)
+    transitions: Field[Numbers | Transition, Any] = parameter(SIMPLEX_OR_ZERO)
     emissions: Emission
     final: Field[Numbers | None, Array | None] = parameter(NON_NEGATIVE, default=None)
 

@@ -12,7 +12,7 @@ from jaxhmm.durations import Duration
 from jaxhmm.emissions import Emission
 from jaxhmm.models.base import Model
 from jaxhmm.parameters import Field, parameter
-from jaxhmm.transitions import Logistic, Stationary
+from jaxhmm.transitions import Rates, Stationary, Transition
 
 
 class HSMM(Model):
@@ -21,8 +21,8 @@ class HSMM(Model):
     Attributes:
         initial: (K,) the distribution of the first visit's state, or "stationary", which starts part-way through one.
         transitions: (K, K); `transitions[i, j]` is from i to j. A row sums to 1 or is all zero. A
-            transition from a state to itself starts a new segment. They vary if they are (T - 1, K, K), or a
-            `jaxhmm.transitions.Logistic`.
+            transition from a state to itself starts a new segment. They may also be (T - 1, K, K), or a family
+            from `jaxhmm.transitions`.
         durations: A family from `jaxhmm.durations`. Visits of no steps are summed out.
         emissions: A family from `jaxhmm.emissions`.
         final: (K,) or None: unnormalised weights of the last segment's state.
@@ -36,7 +36,7 @@ class HSMM(Model):
     """
 
     initial: Field[Numbers | Literal["stationary"] | Stationary, Any] = parameter(SIMPLEX, {"stationary": Stationary()})
-    transitions: Field[Numbers | Logistic, Any] = parameter(SIMPLEX_OR_ZERO)
+    transitions: Field[Numbers | Transition, Any] = parameter(SIMPLEX_OR_ZERO)
     durations: Duration
     emissions: Emission
     final: Field[Numbers | None, Array | None] = parameter(NON_NEGATIVE, default=None)
@@ -44,6 +44,8 @@ class HSMM(Model):
 
     def check_shapes(self) -> None:
         super().check_shapes()
+        if isinstance(self.transitions, Rates):
+            raise ValueError("Rates go with an HMM: an HSMM counts its durations in steps, not in time")
         self._check_family("durations", Duration)
         if self.durations.num_states != self.num_states:
             raise ValueError(f"durations has {self.durations.num_states} states, but emissions has {self.num_states}")

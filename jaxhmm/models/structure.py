@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxhmm import checks, parameters, precision
+from jaxhmm import checks, covariates, parameters, precision
 from jaxhmm.backends.job import Job
 from jaxhmm.emissions import Emission, probing
 from jaxhmm.engine import logspace
@@ -18,7 +18,7 @@ from jaxhmm.engine.equilibrium import stationary
 from jaxhmm.models import positions, reading
 from jaxhmm.models.data import Batch
 from jaxhmm.parameters import Parameters
-from jaxhmm.transitions import Logistic, Stationary
+from jaxhmm.transitions import Stationary, Transition
 
 
 class Structure(Parameters):
@@ -43,8 +43,10 @@ class Structure(Parameters):
         if not self.stationary:
             checks.shape("initial", checks.numbers("initial", self.initial), ("K",))
         states = self.num_states if self.stationary else len(self.initial)
-        if isinstance(self.transitions, Logistic):
-            checks.shape("transitions.intercept", self.transitions.intercept, (states, states))
+        if isinstance(self.transitions, Transition):
+            if self.transitions.num_states != states:
+                raise ValueError(f"transitions has {self.transitions.num_states} states, but the model has {states}")
+            self.transitions.check_rows()
         else:
             moves = checks.numbers("transitions", self.transitions)
             checks.shape("transitions", moves, (states, states), ("T - 1", states, states), (0, states, states))
@@ -52,7 +54,7 @@ class Structure(Parameters):
             checks.shape("final", self.final, (states,))
         if states != self.num_states:
             raise ValueError(f"emissions has {self.num_states} states, but initial has {states}")
-        if self.stationary and self.varying:
+        if self.stationary and (self.varying or isinstance(self.transitions, Transition)):
             raise ValueError('initial="stationary" needs transitions that do not vary')
         if self.stationary:
             left = (checks.numbers("transitions", self.transitions) > 0).any(-1)
@@ -86,13 +88,18 @@ class Structure(Parameters):
     @property
     def varying(self) -> bool:
         """Whether the transitions vary with time or covariates."""
-        return isinstance(self.transitions, Logistic) or self.transitions.ndim > 2
+        return bool(self.transitions.num_inputs) if isinstance(self.transitions, Transition) else self.listed
+
+    @property
+    def listed(self) -> bool:
+        """Whether the transitions are an array with a matrix for each step."""
+        return not isinstance(self.transitions, Transition) and self.transitions.ndim > 2
 
     def dynamics(self, inputs: Array | None = None) -> Dynamics:
         """The hidden process, for the functions of `jaxhmm.engine`.
 
         Args:
-            inputs: (..., T, P), which `Logistic` transitions need. They give the matrix after each of those positions.
+            inputs: (..., T, P), for transitions that take covariates. They give the matrix after each position.
 
         Returns:
             The log-weights.
@@ -106,12 +113,14 @@ class Structure(Parameters):
             with precision.scope(True):
                 dynamics = parameters.cast(self, np.float64).dynamics(inputs)
             return precision.held(dynamics)
-        if not isinstance(self.transitions, Logistic):
+        if not isinstance(self.transitions, Transition):
             moves = logspace.log(self.transitions)
+        elif not self.varying:
+            moves = self.transitions.along(jnp.zeros(0, self.dtype))
         elif inputs is None:
-            raise ValueError("Logistic transitions need inputs")
+            raise ValueError(f"{type(self.transitions).__name__} transitions need inputs")
         else:
-            moves = self.transitions.log_matrices(inputs)
+            moves = self.transitions.along(inputs)
         fault = jnp.where(parameters.is_valid(self), 0, jnp.nan).astype(self.dtype)
         initial = jnp.zeros(self.num_states, self.dtype) if self.stationary else logspace.log(self.initial)
         final = None if self.final is None else logspace.log(self.final)
@@ -132,9 +141,9 @@ class Structure(Parameters):
         if self.stacked:
             raise ValueError("this is a stack of models; use it through jax.vmap, or take one with jax.tree.map")
         given = reading.read(self.emissions, Batch(y, inputs, allowed, lengths), (self, held), is_batch)
-        batches, rank = given if isinstance(given, list) else [given], len(self.emissions.event_shape)
-        if batches:
-            self._check_extent(max(x.y.shape[-1 - rank] for x in batches), *(x.inputs for x in batches))
+        named = {f"inputs[{i}]": x for i, x in enumerate(given)} if isinstance(given, list) else {"inputs": given}
+        if named:
+            self._check_extent(max(x.y.shape[-1 - len(self.emissions.event_shape)] for x in named.values()), named)
         return given
 
     def scores(self, batch: Batch) -> Array:
@@ -151,20 +160,21 @@ class Structure(Parameters):
     def _segments(self) -> dict[str, Any]:
         """The fields of `Dynamics` that describe durations."""
 
-    def _check_extent(self, length: int, *inputs: Any) -> None:
-        for part in (self.emissions, self.transitions):
-            if needed := getattr(part, "num_inputs", None):
-                for x in inputs:
-                    if x is None or x.shape[-1] != needed:
-                        found = "none" if x is None else f"shape {x.shape}"
-                        raise ValueError(f"{type(part).__name__} needs inputs of shape (..., T, {needed}), got {found}")
-        unused = inputs[0] is not None and not isinstance(self.transitions, Logistic)
-        if unused and not probing.reads_inputs(self.emissions, inputs[0].shape[-1]):
+    def _check_extent(self, length: int, named: dict[str, Batch]) -> None:
+        """`length` is that of the longest sequence, and the keys are the user's names for each batch's inputs."""
+        for x in {np.shape(x.inputs)[-1:]: x.inputs for x in named.values()}.values():
+            covariates.check_width(self, x)
+        inputs = next(iter(named.values())).inputs
+        if self.varying and not self.listed:
+            for name, x in named.items():
+                if checks.is_concrete(x.inputs, x.lengths):
+                    self.transitions.check_inputs(name, x.inputs, checks.in_padding(x.lengths, length))
+        elif inputs is not None and not probing.reads_inputs(self.emissions, inputs.shape[-1]):
             raise ValueError(
                 f"inputs were given, but neither the transitions nor {type(self.emissions).__name__} emissions use "
                 "covariates. Leave them out, or use emissions.Regression or transitions.Logistic"
             )
-        if self.varying and not isinstance(self.transitions, Logistic) and len(self.transitions) != max(length - 1, 0):
+        if self.listed and len(self.transitions) != max(length - 1, 0):
             raise ValueError(f"transitions must hold T - 1 = {length - 1} matrices, got {len(self.transitions)}")
 
     def _check_family(self, name: str, kind: type) -> None:

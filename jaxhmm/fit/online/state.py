@@ -17,6 +17,7 @@ from jaxhmm.fit.online.schedule import WORD, Average, Clock, Schedule
 from jaxhmm.fit.steps import Totals
 from jaxhmm.models import HSMM, Model, positions
 from jaxhmm.models.data import Batch
+from jaxhmm.transitions import Transition
 
 MOST_STATES = 64  # of an HMM without blocks, whose step costs K^4: 0.02 s at this limit
 MOST_POSITIONS = 4096  # the statistics of an HSMM grow as the square of states times durations
@@ -120,8 +121,8 @@ def init(
     model.read([])
     counts = streams, warmup, average, update_every, block  # NumPy's integers would be traced as arrays
     streams, warmup, average, update_every, block = jax.tree.map(lambda x: np.asarray(x).tolist(), counts)
-    if model.varying:
-        raise ValueError("online EM needs transitions that do not vary")
+    if model.varying or isinstance(model.transitions, Transition):
+        raise ValueError("online EM needs transitions that do not vary, as one (K, K) array")
     if block is not None:
         checks.count("block", block, least=2)
         if isinstance(model, HSMM) or update_every != 1:
@@ -143,7 +144,7 @@ def init(
     schedule = Schedule(step_sizes, warmup, average, block or update_every, block or 1)
     groups, members = (streams or 1, 1) if independent else (1, streams or 1)
     with precision.scope(precision.is_wide(model)):
-        model, num_inputs = parameters.cast(model, model.dtype), model.emissions.num_inputs or num_inputs
+        model, num_inputs = parameters.cast(model, model.dtype), num_inputs or model.emissions.num_inputs
         held, free = anchoring.enter(model, free_mask(model, frozen), num_inputs)
         learners, clock = _start(model, held, num_inputs, groups, members, average, block)
         shape = streams or 1, model.emissions.lags, *model.emissions.event_shape

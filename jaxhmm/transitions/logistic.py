@@ -1,4 +1,4 @@
-"""Transitions that depend on covariates, and the start that transitions imply."""
+"""Transitions by multinomial regression on covariates."""
 
 from typing import Any, Self
 
@@ -9,19 +9,12 @@ import numpy as np
 from jax import Array
 
 from jaxhmm import checks
+from jaxhmm.covariates import Columns, Selecting, as_columns
 from jaxhmm.engine import logspace
 from jaxhmm.frames import Frame, Framed
 from jaxhmm.linear import product, solve_free
-from jaxhmm.parameters import Parameter, Parameters, parameter
-
-__all__ = ["Logistic", "Stationary"]
-
-
-class Stationary(Parameters):
-    """What a model holds for `initial="stationary"`."""
-
-    def __repr__(self) -> str:
-        return "'stationary'"
+from jaxhmm.parameters import Parameter, parameter
+from jaxhmm.transitions.base import Transition
 
 
 def _mask(value: Any) -> Any:
@@ -32,7 +25,7 @@ def _mask(value: Any) -> Any:
     return tuple(map(tuple, mask.astype(bool).tolist()))
 
 
-class Logistic(Framed):
+class Logistic(Transition, Selecting, Framed):
     """Transitions by multinomial regression on covariates.
 
     The chance of moving from i to j after step t is in proportion to exp(intercept[i, j] + coefficients[i, j] @
@@ -43,6 +36,7 @@ class Logistic(Framed):
         intercept: (K, K).
         coefficients: (K, K, P).
         possible: A boolean mask (K, K) of the moves that can happen, or None for all.
+        columns: The P columns of the inputs to read, or None if they have just those.
 
     Example:
         >>> transitions = jh.transitions.Logistic([[0, -2], [-1, 0]], [[[0], [1.5]], [[0], [0]]])
@@ -53,6 +47,7 @@ class Logistic(Framed):
     intercept: Parameter = parameter()
     coefficients: Parameter = parameter()
     possible: Any = eqx.field(default=None, static=True, converter=_mask)
+    columns: Columns = eqx.field(default=None, static=True, converter=as_columns)
     frame: Frame | None = eqx.field(default=None, kw_only=True, repr=False)
 
     def check_shapes(self) -> None:
@@ -60,14 +55,19 @@ class Logistic(Framed):
         checks.shape("intercept", self.intercept, self.intercept.shape[:1] * 2)
         checks.shape("coefficients", self.coefficients, (*self.intercept.shape, "P"))
         checks.shape("possible", self._possible, self.intercept.shape)
+        self.width(self.coefficients.shape[-1])
+
+    @property
+    def num_states(self) -> int:
+        return self.intercept.shape[-1]
 
     @property
     def num_inputs(self) -> int:
-        """P."""
-        return self.coefficients.shape[-1]
+        return self.width(self.coefficients.shape[-1])
 
     def log_matrices(self, inputs: Array) -> Array:
         """(..., K, K) log-probabilities, for `inputs` (..., P)."""
+        inputs = self.select(inputs)
         centred = inputs if self.frame is None else inputs - jnp.broadcast_to(self.frame.origin, inputs.shape)
         logits = product("...p,ijp->...ij", centred, self.coefficients)
         logits = jnp.where(
@@ -76,7 +76,6 @@ class Logistic(Framed):
         return logits - logspace.finite(logspace.total(logits, -1))[..., None]
 
     def redundant(self) -> dict[str, np.ndarray]:
-        """Masks of the entries that fitters hold."""
         reference = np.where(self._possible.diagonal(), np.arange(len(self._possible)), self._possible.argmax(1))
         held = ~self._possible | np.eye(len(reference), dtype=bool)[reference]
         return {"intercept": held, "coefficients": held[..., None]}
@@ -86,6 +85,7 @@ class Logistic(Framed):
 
     def choose_frame(self, observations: Frame, inputs: Frame, free: Self) -> Frame:
         slack = ~np.broadcast_to(free.intercept, self.intercept.shape) & ~self.redundant()["intercept"]
+        inputs = Frame(*map(self.select, inputs))
         return inputs.about_zero() if slack.any() else inputs
 
     def shifted(self, by: Any) -> Self:
@@ -99,7 +99,9 @@ class Logistic(Framed):
         """The gradient and curvature of the expected log-likelihood, from `inputs` (N, P) and `counts` (N, K, K)."""
         assert self.frame is not None
         design = jnp.pad(
-            (inputs - self.frame.origin[None]) / self.frame.radius[None], ((0, 0), (1, 0)), constant_values=1
+            (self.select(inputs) - self.frame.origin[None]) / self.frame.radius[None],
+            ((0, 0), (1, 0)),
+            constant_values=1,
         )
         probs = jnp.exp(self.log_matrices(inputs))
         expected = counts.sum(-1, keepdims=True) * probs
@@ -107,7 +109,7 @@ class Logistic(Framed):
         spread = expected[..., None] * (eye[None, None] - probs[:, :, None])
         return product("nij,nq->ijq", counts - expected, design), product("nijl,nq,nr->ijqlr", spread, design, design)
 
-    def m_step(self, statistics: tuple[Array, Array], free: Self) -> Self:
+    def m_step(self, statistics: tuple[Array, ...], free: Self) -> Self:
         """A Newton step, damped so that it cannot lower the fit.
 
         The curvature changes by at most a factor exp(s) over a step that moves the logits apart by s.

@@ -1,0 +1,80 @@
+"""What a family of transitions provides."""
+
+import abc
+import math
+from typing import Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxhmm import checks, constraints, parameters, scoring
+from jaxhmm.engine import logspace
+from jaxhmm.linear import product
+
+
+class Transition(scoring.Stepping):
+    """The transition matrix after each position, as a function of parameters and of that position's covariates.
+
+    A subclass declares its fields with `jaxhmm.parameter`, and gives `num_states`, `num_inputs` and `log_matrices`.
+    That is enough for inference, sampling, `fit_em` and `fit_gradient`.
+
+    Example:
+        >>> class Sticky(jh.transitions.Transition):
+        ...     stay: jax.Array = jh.parameter(jh.constraints.PROBABILITY)
+        ...     num_states, num_inputs = 3, 0
+        ...     def log_matrices(self, inputs):
+        ...         matrix = jax.numpy.where(np.eye(3, dtype=bool), self.stay, (1 - self.stay) / 2)
+        ...         return jax.numpy.tile(jax.numpy.log(matrix), (len(inputs), 1, 1))
+        >>> jh.num_parameters(jh.HMM([1, 0, 0], Sticky(0.9), jh.emissions.Poisson([1.0, 5.0, 9.0])))
+        4
+    """
+
+    @property
+    @abc.abstractmethod
+    def num_states(self) -> int:
+        """K."""
+
+    @property
+    @abc.abstractmethod
+    def num_inputs(self) -> int:
+        """P, which is 0 for a matrix that does not vary."""
+
+    @abc.abstractmethod
+    def log_matrices(self, inputs: Array) -> Array:
+        """(N, K, K) log-probabilities from row to column, for `inputs` (N, P). A move that cannot happen has -inf."""
+
+    def check_inputs(self, name: str, inputs: Array | np.ndarray, ignored: Array | np.ndarray) -> None:
+        """Raise an error if finite `inputs` (..., P) are of no use, other than at the `ignored` positions (...)."""
+
+    def redundant(self) -> dict[str, np.ndarray]:
+        """For any field, a mask of the entries that fitters hold, since the others can make up for them."""
+        return {}
+
+    def statistics(self, inputs: Array, counts: Array) -> tuple[Array, ...]:
+        """Sums over N positions, from their `inputs` (N, P) and expected moves (N, K, K): see `jaxhmm.scoring`."""
+        log_probs, slopes = scoring.derivatives(lambda family: family.log_matrices(inputs), self)
+        slopes = jnp.where((log_probs > -jnp.inf)[..., None], slopes, 0)
+        visits = jnp.broadcast_to(counts.sum(-1, keepdims=True), counts.shape)
+        weights = visits * jnp.exp(log_probs), visits
+        information, reach = (product("nijq,nijr->qr", x[..., None] * slopes, slopes) for x in weights)
+        return product("nij,nijq->q", counts - weights[0], slopes), information, reach, counts.sum()
+
+    def m_step(self, statistics: tuple[Array, ...], free: Self) -> Self:
+        """A family that fits `statistics` better. `free` has a mask in each field, of the entries that may change."""
+        gradient, information, reach, moves = statistics
+        return scoring.step(self, free, gradient, information, logspace.divide(reach, moves * self.num_states))
+
+    def along(self, inputs: Array) -> Array:
+        """`log_matrices` for `inputs` (..., P) of any rank."""
+        flat = inputs.reshape(math.prod(inputs.shape[:-1]), inputs.shape[-1])
+        found, shape = self.log_matrices(flat), (self.num_states,) * 2
+        checks.shape(f"{type(self).__name__}.log_matrices(inputs)", found, (len(flat), *shape))
+        return found.reshape(*inputs.shape[:-1], *shape)
+
+    def check_rows(self) -> None:
+        """Raise an error unless a user's own family gives probabilities, for covariates of 1."""
+        if not type(self).__module__.startswith("jaxhmm.") and checks.is_concrete(self):
+            inputs = jnp.ones(self.num_inputs, checks.float_type(*parameters.floats(self)))
+            name = f"exp({type(self).__name__}.log_matrices(1))"
+            constraints.check(name, jnp.exp(self.along(inputs)), constraints.SIMPLEX_OR_ZERO)

@@ -1,0 +1,94 @@
+"""Families of transitions, and the sharing of covariates between the parts of a model."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import linalg
+
+import jaxhmm as jh
+from jaxhmm.emissions import Gaussian, Regression
+from jaxhmm.transitions import Logistic, Rates, Transition
+
+RATES = np.array([[0, 0.5, 0], [0.3, 0, 0.4], [0, 0.8, 0]])
+LEVELS = Gaussian([0.0, 2.0, 4.0], 0.5)
+UNIFORM = np.full(3, 1 / 3)
+LENGTH = 400
+
+
+class Sticky(Transition):
+    stay: jax.Array = jh.parameter(jh.constraints.PROBABILITY)
+    num_states, num_inputs = 3, 0
+
+    def log_matrices(self, inputs):
+        matrix = jnp.where(np.eye(3, dtype=bool), self.stay, (1 - self.stay) / 2)
+        return jnp.tile(jnp.log(matrix), (len(inputs), 1, 1))
+
+
+def test_rates_give_the_matrix_exponential(tolerance):
+    times = np.array([0, 1e-7, 0.3, 1.25, 2.5, 40, 1e3, 1e5])
+    found = np.exp(Rates(RATES).log_matrices(times[:, None]))
+    wanted = [linalg.expm((RATES - np.diag(RATES.sum(1))) * min(t, 100)) for t in times]
+    np.testing.assert_allclose(found, wanted, rtol=tolerance)
+
+    # A chain that only moves on keeps its zeros, and the chance of not having moved, however small.
+    found = Rates(np.triu(RATES)).log_matrices(times[:, None])
+    assert (np.asarray(found)[:, *np.tril_indices(3, -1)] == -np.inf).all()
+    np.testing.assert_allclose(found[:, 0, 0], -0.5 * times, rtol=tolerance, atol=tolerance)
+
+
+def test_rates_take_a_generator_and_refuse_what_is_negative():
+    np.testing.assert_array_equal(Rates(Rates(RATES).generator).rates, RATES)
+    with pytest.raises(ValueError, match=r"rates\[0, 1\] is -0.5"):
+        Rates(-RATES)
+    model = jh.HMM(UNIFORM, Rates(RATES, column=1), LEVELS)
+    with pytest.raises(ValueError, match=r"time .* cannot be negative, but inputs\[1\]\[0, 1\] is -2"):
+        model.log_prob([[0.0, 1.0], [1.0]], inputs=[[[-1, 1], [-1, 1]], [[0, -2]]])
+    with pytest.raises(ValueError, match="Rates reads column 1"):
+        model.log_prob([0.0, 1.0], inputs=[1, 1])
+
+
+def test_em_and_gradient_ascent_agree_on_rates(rng, tmp_path):
+    times, truth = rng.exponential(size=LENGTH), jh.HMM(UNIFORM, Rates(RATES), LEVELS)
+    y = truth.sample(jax.random.key(0), LENGTH, inputs=times).observations
+    start = truth.replace(transitions=Rates((RATES > 0) / 100))
+    em, ascent = (fit(start, y, inputs=times, frozen="initial") for fit in (jh.fit_em, jh.fit_gradient))
+    assert em.converged
+    assert em.log_probs[-1] == pytest.approx(ascent.log_probs.max(), abs=1e-3)
+    np.testing.assert_allclose(em.model.transitions.rates, RATES, rtol=0.6)
+    jh.save(tmp_path / "rates", em.model)
+    assert jh.load(tmp_path / "rates").log_prob(y, inputs=times) == pytest.approx(em.log_probs[-1])
+
+
+def test_a_family_of_your_own_is_fitted_by_em():
+    states = np.asarray(jh.HMM(UNIFORM, Sticky(0.8), LEVELS).sample(jax.random.key(0), LENGTH).states)
+    fit = jh.fit_em(jh.HMM(UNIFORM, Sticky(0.01), LEVELS), np.full(LENGTH, 1.0), allowed=states, frozen="emissions")
+    assert fit.model.transitions.stay == pytest.approx(np.mean(np.diff(states) == 0), abs=1e-4)
+
+
+def test_a_family_whose_rows_do_not_sum_to_1_is_refused():
+    class Careless(Sticky):
+        def log_matrices(self, inputs):
+            return super().log_matrices(inputs) + 1
+
+    with pytest.raises(ValueError, match=r"Careless\.log_matrices.* sum to 1"):
+        jh.HMM(UNIFORM, Careless(0.5), LEVELS)
+
+
+def test_each_part_reads_its_own_columns(rng):
+    inputs, slopes = rng.normal([5, 0, -5], size=(LENGTH, 3)), 0.3 * rng.normal(size=(2, 2, 1))
+    own = jh.HMM(
+        [0.5, 0.5], Logistic(2 * np.eye(2), slopes, columns=[1]), Regression([0, 3], np.eye(2), 1, columns=[2, 0])
+    )
+    padded = jh.HMM([0.5, 0.5], Logistic(2 * np.eye(2), slopes * [0, 1, 0]), Regression([0, 3], np.eye(3)[[2, 0]], 1))
+    y = own.sample(jax.random.key(0), LENGTH, inputs=inputs).observations
+    held = {
+        "transitions.coefficients": np.tile([True, False, True], (2, 2, 1)),
+        "emissions.coefficients": np.tile([False, True, False], (2, 1)),
+    }
+    fits = jh.fit_em(own, y, inputs=inputs), jh.fit_em(padded, y, inputs=inputs, frozen=held)
+    np.testing.assert_allclose(*(x.log_probs[[0, -1]] for x in fits), atol=1e-3)
+    with pytest.raises(ValueError, match=r"Regression reads column 2 .* shape \(400, 2\)"):
+        own.log_prob(y, inputs=inputs[:, :2])
+    with pytest.raises(ValueError, match="columns names 2 covariates, but there are coefficients for 1"):
+        Logistic(np.eye(2), slopes, columns=[0, 1])
