@@ -104,12 +104,12 @@ def log_expm(generator: Array, times: Array) -> Array:
 def _series(jumps: Array, fractions: Array) -> Array:
     """(N, K, K) log sum_m Poisson(m; f) U^m, for (N,) f from 0 to 1."""
 
-    def term(last: tuple[Array, Array], m: Array) -> tuple[tuple[Array, Array], list[Array]]:
-        return (last[0] * fractions / m, product("ij,jk->ik", last[1], jumps)), list(last)
+    def term(last: tuple[Array, Array], m: Array) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+        return (last[0] * fractions / m, product("ij,jk->ik", last[1], jumps)), last
 
     first = jnp.ones_like(fractions), jnp.eye(len(jumps), dtype=jumps.dtype)
-    _, (weights, powers) = lax.scan(term, first, jnp.arange(1, len(jumps) + TERMS, dtype=jumps.dtype))
-    found = product("mn,mij->nij", weights, powers)
+    _, terms = lax.scan(term, first, jnp.arange(1, len(jumps) + TERMS, dtype=jumps.dtype))
+    found = product("mn,mij->nij", *terms)
     return logspace.log(found / found.sum(-1, keepdims=True))
 
 
