@@ -64,12 +64,14 @@ def step(carry: tuple[Array, list[Any]], inputs: tuple[Position, Kernel]) -> Any
     return (now, sums), (states, ends, None if position.scores.transitions is None else flow.moves)
 
 
-def expect(weights: Weights, scores: Scores, length: Array, scan: Scan = lax.scan) -> Expected:
+def expect(
+    weights: Weights, scores: Scores, length: Array, scan: Scan = lax.scan, most_stored: int | None = None
+) -> Expected:
     """The likelihood, the posteriors and the expected counts: one forward scan, and one backward."""
     positions, forward_step = forward.positions(scores, length), functools.partial(forward.step, weights)
     (size, states), rows = scores.emissions.shape, len(weights.closing)
     backward_step = step
-    if chunked := size * (rows + states) * states > MOST_STORED:
+    if chunked := size * (rows + states) * states > (most_stored or MOST_STORED):
         positions, (forward_step, backward_step) = _chunks(positions), _by_chunks(forward_step)
 
     (window, scale), trace = scan(forward_step, forward.start(weights), positions)

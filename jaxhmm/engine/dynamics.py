@@ -96,9 +96,8 @@ class Dynamics(eqx.Module):
         """The weights, each (D, K), of lasting exactly and at least 1, 2, ..., D steps."""
         assert self.log_durations is not None
         table = self.log_durations.T[1:]
-        _, lasting = lax.scan(lambda rest, row: (logspace.add(rest, row),) * 2, table[-1], table[:-1], reverse=True)
         last = table[-1:] if self.log_tail is None else table[-1:] + self.log_tail[None, :, 0]
-        return jnp.concatenate([table[:-1], last]), jnp.concatenate([lasting, table[-1:]])
+        return jnp.concatenate([table[:-1], last]), logspace.totals_from(table)
 
     def without_empty_visits(self) -> tuple[Array, Array]:
         """Initial and transition weights that lead to the next non-empty segment, through any empty ones."""

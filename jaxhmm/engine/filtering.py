@@ -27,11 +27,14 @@ class Seen(NamedTuple):
 def step(weights: Weights, window: Array, inputs: tuple[Scores, Array]) -> tuple[Array, Seen]:
     """The forward step, with the window normalised. It stays as it is unless the second input is True."""
     scores, moves_on = inputs
-    observed, shift = forward.observe(weights, window, scores.emissions)
-    evidence, filtered = logspace.total_and_shares(forward.open_segments(weights, observed).ravel())
-    following, kernel = forward.advance(weights, observed - logspace.finite(evidence), scores)
-    predicted = logspace.shares(forward.open_segments(weights, window), (0, 1))
-    seen = Seen(shift + evidence, predicted, filtered.reshape(window.shape), kernel)
+    emissions, shift = forward.observe(weights, window, scores.emissions)
+    before = forward.open_segments(weights, window)
+    after = before + emissions[None]
+    evidence = logspace.total(after, (0, 1))
+    following, kernel = forward.advance(
+        weights, window, scores._replace(emissions=emissions - logspace.finite(evidence))
+    )
+    seen = Seen(shift + evidence, logspace.shares(before, (0, 1)), logspace.shares(after, (0, 1)), kernel)
     return jnp.where(moves_on, following, window), seen
 
 
@@ -48,11 +51,13 @@ def filter(weights: Weights, scores: Scores, length: Array, scan: Scan = lax.sca
     return Filter(log_probs, states, predicted, window)
 
 
-def smooth(weights: Weights, scores: Scores, length: Array, lag: int) -> Array:
+def smooth(
+    weights: Weights, scores: Scores, length: Array, lag: int, scan: Scan = lax.scan, at_once: int = SMOOTHED_AT_ONCE
+) -> Array:
     """(T, K) the filter at t + `lag`, or at the last position, taken back to t by the backward step."""
     assert weights.window is not None
     count = len(scores.emissions)
-    size = min(max(SMOOTHED_AT_ONCE, lag), count)
+    size = min(max(at_once, lag), count)
     scores = jax.tree.map(lambda x: jnp.pad(x, [(0, size + lag)] + [(0, 0)] * (x.ndim - 1)), scores)
 
     def smooth_chunk(window: Array, start: Array) -> tuple[Array, Array]:
@@ -62,7 +67,7 @@ def smooth(weights: Weights, scores: Scores, length: Array, lag: int) -> Array:
 
         times = start + jnp.arange(size + lag, dtype=start.dtype)
         ahead, continues = _rows(start, size + lag, scores), times < length - 1
-        _, (windows, filtered, kernels) = lax.scan(keeping, window, (ahead, continues))
+        _, (windows, filtered, kernels) = scan(keeping, window, (ahead, continues))
 
         def retreat(later: Array, distance: Array) -> tuple[Array, None]:
             kernel, moved = _rows(distance, size, (kernels, continues))
@@ -72,6 +77,8 @@ def smooth(weights: Weights, scores: Scores, length: Array, lag: int) -> Array:
         smoothed, _ = lax.scan(retreat, filters, jnp.arange(lag), reverse=True)
         return windows[size - 1], jnp.where(times[:size, None] < length, smoothed.sum(1), 0)
 
+    if size == count:
+        return smooth_chunk(weights.window, jnp.zeros_like(length))[1]
     _, states = lax.scan(smooth_chunk, weights.window, jnp.arange(0, count, size, dtype=length.dtype))
     return states.reshape(-1, states.shape[-1])[:count]
 

@@ -1,14 +1,13 @@
 """The forward pass (Rabiner 1989, section III; with explicit durations, Yu 2010).
 
-Let w_t(d, k) be the weight of y_0 .. y_t and of being d + 1 steps into a segment of state k, without the probability
-of that segment's duration. Each position does two things:
+Let v_t(d, k) be the weight of y_0 .. y_t-1 and of being d + 1 steps into a segment of state k at t, without the
+probability of that segment's duration. From v_0(0, k) = pi(k), each position advances this window:
 
-    observe   w_t(d, k)       = v_t(d, k) b_k(y_t)
-    advance   end_t(k)        = sum_d w_t(d, k) P_k(duration = d + 1)
-              v_t+1(0, j)     = sum_i end_t(i) A(i, j)
-              v_t+1(d + 1, k) = w_t(d, k)
+    end_t(k)        = b_k(y_t) sum_d v_t(d, k) P_k(duration = d + 1)     a segment ends
+    v_t+1(0, j)     = sum_i end_t(i) A(i, j)                             the next starts
+    v_t+1(d + 1, k) = b_k(y_t) v_t(d, k)                                 or it goes on
 
-It starts from v_0(0, k) = pi(k). In an HMM the window has one row, and end_t = w_t is Rabiner's alpha_t.
+In an HMM the window has one row, and end_t is Rabiner's alpha_t.
 All weights are logarithms here, so a path that falls any distance behind can still win.
 """
 
@@ -41,19 +40,20 @@ class Kernel(NamedTuple):
 
 
 def observe(weights: Weights, window: Array, emissions: Array) -> tuple[Array, Array]:
-    """w_t from v_t, less a shift that keeps its best entry near 0, and that shift.
+    """The `emissions` less a shift that keeps the window's best entry near 0 once they are added, and that shift.
 
-    The shift comes off the emissions before they are added, so that an outlier does not round the window away.
+    It comes off before they are added, so that an outlier does not round the window away.
     """
-    shift = logspace.offset((open_segments(weights, window) + emissions[None]).max())
-    return window + (emissions - shift)[None], shift
+    shift = logspace.offset((open_segments(weights, window).max(0) + emissions).max())
+    return emissions - shift, shift
 
 
 def advance(
     weights: Weights, window: Array, scores: Scores, add: Addition = logspace.total_and_shares
 ) -> tuple[Array, Kernel]:
-    """v_t+1 from w_t."""
+    """v_t+1 from v_t."""
     ends, age = (window[0], None) if weights.ending is None else add(window + weights.ending)
+    ends, window = ends + scores.emissions, window + scores.emissions[None]
     if scores.segment_ends is not None:
         ends += scores.segment_ends
     transitions = weights.transitions if scores.transitions is None else scores.transitions
@@ -69,11 +69,11 @@ def advance(
 def step(
     weights: Weights, carry: tuple[Array, Sum], position: Position, add: Addition = logspace.total_and_shares
 ) -> tuple[tuple[Array, Sum], Kernel]:
-    """One position. The carry is the window and the sum of its shifts. From the last position on, the window stays."""
+    """One position. The carry is the window and the sum of its shifts. The last position only adds its emissions."""
     window, scale = carry
-    window, shift = observe(weights, window, position.scores.emissions)
-    following, kernel = advance(weights, window, position.scores, add)
-    return (jnp.where(position.continues, following, window), scale.add(shift)), kernel
+    emissions, shift = observe(weights, window, position.scores.emissions)
+    following, kernel = advance(weights, window, position.scores._replace(emissions=emissions), add)
+    return (jnp.where(position.continues, following, window + emissions[None]), scale.add(shift)), kernel
 
 
 def log_prob(weights: Weights, scores: Scores, length: Array, scan: Scan = lax.scan) -> Array:

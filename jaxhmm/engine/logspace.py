@@ -1,6 +1,8 @@
 """Arithmetic on logarithms whose values and derivatives of every order are safe at -inf."""
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -56,3 +58,14 @@ def total_and_shares(x: Array) -> tuple[Array, Array]:
     terms = jnp.exp(x - shift[None])
     summed = terms.sum(0)
     return log(summed) + shift, divide(terms, summed[None])
+
+
+def totals_from(rows: Array) -> Array:
+    """For each row of (N, K), the `total` of that row and all later ones. It goes by blocks, so it needs no scan."""
+    if len(rows) <= (block := 64):
+        later = np.triu(np.ones((len(rows), len(rows)), bool))
+        return total(jnp.where(later[..., None], rows[None], -jnp.inf), 1)
+    padded = jnp.pad(rows, ((0, -len(rows) % block), (0, 0)), constant_values=-jnp.inf)
+    within = jax.vmap(totals_from)(padded.reshape(-1, block, rows.shape[1]))
+    beyond = jnp.pad(totals_from(within[1:, 0]), ((0, 1), (0, 0)), constant_values=-jnp.inf)
+    return add(within, beyond[:, None]).reshape(padded.shape)[: len(rows)]

@@ -21,7 +21,7 @@ Choice = Callable[[Kernel, Any], Kernel]  # from a kernel and its position's uni
 
 def viterbi(weights: Weights, scores: Scores, length: Array, scan: Scan = lax.scan) -> Viterbi:
     """The forward pass with a maximum in place of each sum. The lowest state wins a tie."""
-    return _trace(weights, scores, length, scan, _best, lambda winners, _: winners)
+    return _trace(weights, scores, length, scan, best, lambda winners, _: winners)
 
 
 def sample(weights: Weights, scores: Scores, length: Array, scan: Scan = lax.scan) -> Viterbi:
@@ -73,7 +73,8 @@ def _trace(weights: Weights, scores: Scores, length: Array, scan: Scan, add: Add
     return Viterbi(jnp.where(inside, path, -1), inside & is_end, scale.plus(total))
 
 
-def _best(terms: Array) -> tuple[Array, Array]:
+def best(terms: Array) -> tuple[Array, Array]:
+    """The sum of the max-plus semiring, and its winner."""
     return terms.max(0), lax.argmax(terms, 0, jnp.int32)
 
 

@@ -114,7 +114,8 @@ class SemiMarkov(NamedTuple):
 
     def step(self, loops: Loops, window: Array, started: Array, scores: Array, prediction: None) -> Step:
         weights = Weights(self.initial, self.lasting, self.transitions, self.ending, self.lasting, self.staying)
-        after, kernel = forward.advance(weights, window, Scores(scores), functools.partial(_log_sum, loops))
+        seen = Scores(jnp.zeros_like(scores))  # the belief holds the last observation already
+        after, kernel = forward.advance(weights, window, seen, functools.partial(_log_sum, loops))
         after = jnp.where(started, after, forward.start(weights)[0])
         assert kernel.age is not None
         assert kernel.tail is not None
