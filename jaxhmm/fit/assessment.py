@@ -30,6 +30,7 @@ def standard_errors(
     *,
     inputs: Numbers | None = None,
     allowed: Numbers | None = None,
+    weights: Numbers | None = None,
     frozen: Frozen = (),
     prior: Prior | None = None,
     build: Build | None = None,
@@ -47,7 +48,7 @@ def standard_errors(
     Args:
         model: A `Fit`, which knows its `frozen`, `prior`, `build` and `penalty`; or a model; or parameters for `build`.
         of: A differentiable function of the model, or of the parameters for `build`. Its errors are returned instead.
-        y, lengths, inputs, allowed, frozen, prior, build, penalty, progress_bar, backend: As they were for the fit.
+        y, lengths, inputs, allowed, weights, frozen, prior, build, penalty, progress_bar, backend: As for the fit.
 
     Returns:
         A model or parameters whose arrays are errors, or the errors of what `of` returns.
@@ -60,7 +61,7 @@ def standard_errors(
     """
     values, objective = fitted(model, Objective(frozen, prior, build, penalty))
     with jax.enable_x64(True):
-        curvature = curvature_of(values, objective, (y, lengths, inputs, allowed, backend), progress_bar)
+        curvature = curvature_of(values, objective, (y, lengths, inputs, allowed, backend, weights), progress_bar)
         errors = curvature.errors(of)
     if objective.build is not None and (names := curvature.undetermined()):
         warnings.warn(describe_undetermined(names), stacklevel=2)
@@ -92,6 +93,7 @@ def aic(
     *,
     inputs: Numbers | None = None,
     allowed: Numbers | None = None,
+    weights: Numbers | None = None,
 ) -> float:
     """Akaike's criterion, 2 n - 2 log L, for n free parameters. Lower is better.
 
@@ -99,7 +101,7 @@ def aic(
 
     Args:
         fit: A `Fit` knows which parameters were frozen, and which zeros were structural. For a model, all zeros are.
-        y, lengths, inputs, allowed: As they were for the fit.
+        y, lengths, inputs, allowed, weights: As they were for the fit.
 
     Returns:
         The criterion.
@@ -110,7 +112,7 @@ def aic(
         >>> round(jh.aic(fit, y))
         45
     """
-    count, log_prob, _ = _measure(fit, y, lengths, inputs, allowed)
+    count, log_prob, _ = _measure(fit, y, lengths, inputs, allowed, "auto", weights)
     return 2 * count - 2 * log_prob
 
 
@@ -121,11 +123,12 @@ def bic(
     *,
     inputs: Numbers | None = None,
     allowed: Numbers | None = None,
+    weights: Numbers | None = None,
 ) -> float:
     """The Bayesian criterion, n log N - 2 log L, for N observations that are not missing.
 
     Args:
-        fit, y, lengths, inputs, allowed: As for `aic`.
+        fit, y, lengths, inputs, allowed, weights: As for `aic`.
 
     Returns:
         The criterion.
@@ -136,16 +139,18 @@ def bic(
         >>> round(jh.bic(fit, y))
         45
     """
-    count, log_prob, observations = _measure(fit, y, lengths, inputs, allowed)
+    count, log_prob, observations = _measure(fit, y, lengths, inputs, allowed, "auto", weights)
     return count * math.log(observations) - 2 * log_prob
 
 
-def _measure(fit: Fit[Any] | Model, *arguments: Any) -> tuple[float, float, int]:
+def _measure(fit: Fit[Any] | Model, *arguments: Any) -> tuple[float, float, float]:
     model, count = (fit.model, fit.num_parameters) if isinstance(fit, Fit) else (fit, num_parameters(fit))
     dataset, total = Dataset(model, *arguments), 0.0
     for given in dataset.groups():
-        log_probs = running.run(tasks.infer, model, given, "auto", Backend.log_prob)
-        total += float(np.sum(sharding.to_host(log_probs), dtype=float))
+        log_probs = np.ravel(sharding.to_host(running.run(tasks.infer, model, given, "auto", Backend.log_prob)))
+        each = given if isinstance(given, list) else [given]
+        weights = np.ravel([1 if x.weights is None else x.weights for x in each]).astype(float)
+        total += float(np.sum(weights * np.where(weights > 0, log_probs, 0)))
     if isinstance(fit, Fit) and fit.objective is not None and fit.objective.penalty is not None:
         with jax.enable_x64(True):
             return curvature_of(*fitted(fit, Objective()), arguments, None).effective_parameters, total, dataset.count

@@ -3,10 +3,12 @@
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxhmm import backends, checks, parameters, precision
 from jaxhmm.backends import Name, Request
@@ -18,6 +20,7 @@ from jaxhmm.models import Model, pieces, running, sharding
 from jaxhmm.models.data import Batch
 from jaxhmm.models.pieces import Piece
 
+Rows = TypeVar("Rows")
 Summarise = Callable[..., Any]  # compiled; from what is shared, a batch, its Dynamics and its Expected, to sums
 
 
@@ -26,7 +29,8 @@ class Batches:
 
     Args:
         source: Something that can be iterated again and again, or a function that returns an iterator. It must give
-            the same data each time. An item is a `y`, or a mapping of `y` and any of `lengths`, `inputs` and `allowed`.
+            the same data each time. An item is a `y`, or a mapping of `y` and any of `lengths`, `inputs`, `allowed` and
+            `weights`.
 
     Example:
         >>> model = jh.HMM([0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]], jh.emissions.Poisson([1.0, 9.0]))
@@ -50,7 +54,7 @@ class Dataset:
 
     Attributes:
         model: One of the structure that is being fitted.
-        count: How many observations are not missing.
+        count: How many observations are not missing, each times its sequence's weight.
         lengths: Of all the sequences, in no order.
         dtype: The type to compute in.
         spread: The observations' variance, which sets the floor of a state's.
@@ -59,12 +63,19 @@ class Dataset:
     """
 
     def __init__(
-        self, model: Model, y: Any, lengths: Any = None, inputs: Any = None, allowed: Any = None, backend: Name = "auto"
+        self,
+        model: Model,
+        y: Any,
+        lengths: Any = None,
+        inputs: Any = None,
+        allowed: Any = None,
+        backend: Name = "auto",
+        weights: Any = None,
     ):
-        self.model, self._arguments, self._backend = model, (y, lengths, inputs, allowed), backend
+        self.model, self._arguments, self._backend = model, (y, lengths, inputs, allowed, weights), backend
         self.streamed, self.effort = isinstance(y, Batches), Effort.FULL
         if self.streamed and any(x is not None for x in self._arguments[1:]):
-            raise ValueError("with Batches, each item brings its own lengths, inputs and allowed")
+            raise ValueError("with Batches, each item brings its own lengths, inputs, allowed and weights")
         self._given = None if self.streamed else self._read(*self._arguments)
         self._pieces: dict[Backend, list[Piece]] = {}
         self._sequences: int | None = None
@@ -75,7 +86,7 @@ class Dataset:
                 found += [self._summarise(piece) for piece in self.plan(model, given)[2]]
         self.count = sum(count for count, *_ in found)
         if not self.count:
-            raise ValueError("y holds no observations to fit: it is empty, or all missing")
+            raise ValueError("y holds no observations to fit: it is empty, all missing, or of weight 0")
         _, own_lengths, types, of_y, of_inputs = zip(*found, strict=True)
         self.lengths, self.dtype = np.concatenate(own_lengths), np.result_type(*types)
         self.model = parameters.cast(model, self.dtype)
@@ -94,7 +105,8 @@ class Dataset:
         if self.dtype == np.float64:
             return self
         with precision.scope(True):
-            return Dataset(parameters.cast(self.model, np.float64), *self._arguments, self._backend)
+            y, lengths, inputs, allowed, weights = self._arguments
+            return Dataset(parameters.cast(self.model, np.float64), y, lengths, inputs, allowed, self._backend, weights)
 
     def groups(self) -> Iterator[Batch | list[Batch]]:
         """The data, as much at a time as is in memory together."""
@@ -131,7 +143,7 @@ class Dataset:
         return asked, backend, self._pieces[backend]
 
     def expect(self, model: Model, summarise: Summarise, shared: Any, runs: float = 0) -> tuple[np.ndarray, Any]:
-        """One forward-backward pass over all the data: each sequence's log-likelihood, and the sum of the summaries."""
+        """One forward-backward pass over all the data: each sequence's log-likelihood, and the summed summaries."""
         values, sums = [], None
         for given in self.groups():
             own, own_sums = self.expect_on(given, model, summarise, shared, runs)
@@ -157,6 +169,7 @@ class Dataset:
             if divided := sharding.of(batch.y):
                 return _over_shards(_on_shard, divided, (asked, model, summarise, shared), batch)
             _, dynamics, found = running.counts(backend, model, batch)
+            found = found if batch.weights is None else _weighted(found, batch.weights, effort=effort)
             return found.log_prob, summarise(shared, batch, dynamics, found, effort=effort)
 
         results = list(running.each(one, parts, model, asked))
@@ -166,23 +179,48 @@ class Dataset:
         alone = len(parts) == 1 and not sharding.of(parts[0].batch.y)
         return values, results[0][1] if alone else _add(*(sums for _, sums in results))
 
-    def _read(self, y: Any, lengths: Any = None, inputs: Any = None, allowed: Any = None) -> Any:
+    def _read(self, y: Any, lengths: Any = None, inputs: Any = None, allowed: Any = None, weights: Any = None) -> Any:
         given = self.model.read(y, lengths, inputs, allowed)
         if not checks.is_concrete(self.model, given):
             raise TypeError("this fitter decides when to stop, so it cannot be traced; fit_online can")
-        return given
+        if weights is None:
+            return given
+        weights = sharding.to_host(checks.numbers("weights", weights))
+        rank = len(self.model.emissions.event_shape)
+        batch = (len(given),) if isinstance(given, list) else given.y.shape[: given.y.ndim - rank - 1]
+        if weights.shape != batch and not (weights.shape == (1,) and not batch):
+            raise ValueError(f"weights must have one entry for each sequence, shape {batch}, got {weights.shape}")
+        checks.require("weights", weights, (weights >= 0) & (weights < np.inf), "be finite and not negative")
+        if isinstance(given, list):
+            return [x._replace(weights=np.asarray(w, x.y.dtype)) for x, w in zip(given, weights, strict=True)]
+        return given._replace(weights=weights.reshape(batch).astype(given.y.dtype))
 
-    def _summarise(self, piece: Piece) -> tuple[int, np.ndarray, Any, Summary, Summary | None]:
+    def _summarise(self, piece: Piece) -> tuple[float, np.ndarray, Any, Summary, Summary | None]:
         batch = piece.batch
         rows, length = batch.y.shape[:2]
         lengths = np.full(rows, length) if batch.lengths is None else sharding.to_host(batch.lengths)
         if checks.on_host(batch):
             batch = batch.map_positions(lambda x: np.asarray(x)[:, : max(lengths.max(), 1)])
         within = ~checks.in_padding(batch.lengths, batch.y.shape[1])
+        within = within if batch.weights is None else within & (batch.weights > 0)[:, None]
         present = ~self.model.emissions.is_missing(batch.y) & within[(..., *(None,) * (batch.y.ndim - 2))]
-        count = int(present.any(tuple(range(2, present.ndim))).sum())
+        counts = sharding.to_host(present.any(tuple(range(2, present.ndim))).sum(1))
+        count = int(counts.sum()) if batch.weights is None else float(counts @ sharding.to_host(batch.weights))
         of_inputs = None if batch.inputs is None else Summary.of(batch.inputs, within[..., None])
         return count, lengths[: len(piece.rows)], batch.y.dtype, Summary.of(batch.y, present), of_inputs
+
+
+def weighted(found: Rows, weights: Array | None) -> Rows:
+    """Results with a row for each sequence, times its weight. A weight of 0 silences even an impossible sequence."""
+
+    def scale(x: Array) -> Array:
+        factor = jnp.asarray(weights, x.dtype).reshape(-1, *(1,) * (x.ndim - 1))
+        return jnp.where(factor == 0, 0, factor * x)
+
+    return found if weights is None else jax.tree.map(scale, found)
+
+
+_weighted = compiled(weighted)
 
 
 def _first(given: Batch | list[Batch]) -> list[Any]:
@@ -198,6 +236,7 @@ def _on_shard(arguments: Any, batch: Batch) -> tuple[Any, Any]:
     asked, model, summarise, shared = arguments
     lattice, dynamics = running.prepare(backend := Transformable(asked=asked), model, batch)
     found, _ = backend.run(Backend.counts, lattice)
+    found = weighted(found, batch.weights)
     return found.log_prob, summarise(shared, batch, dynamics, found)
 
 

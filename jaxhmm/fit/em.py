@@ -33,6 +33,7 @@ def fit_em(
     *,
     inputs: Numbers | None = None,
     allowed: Numbers | None = None,
+    weights: Numbers | None = None,
     max_iterations: int = 500,
     tolerance: float | None = 1e-4,
     frozen: Frozen = (),
@@ -46,6 +47,7 @@ def fit_em(
         model: Where to start. Of a list of models of one shape, the best fit is returned: the most likely of those
             in which no state collapsed, if there are any.
         y, lengths, inputs, allowed, backend: As for `model.log_prob`. `y` may also be `Batches`.
+        weights: One for each sequence, which counts as that many copies of itself. Its log-likelihood does too.
         max_iterations: The most iterations to run.
         tolerance: Stop when about this many nats are left to gain in total. None runs every iteration.
         frozen: Dotted names of parameters to keep, such as "emissions.mean", or a mapping from such
@@ -84,7 +86,7 @@ def fit_em(
         fitted, log_probs = frames.release(run.model), np.array(watch.log_probs)
         return Fit(fitted, log_probs, watch.converged, message, unvisited, run.collapsed, count, watch.decreased)
 
-    data = Dataset(starts[0], y, lengths, inputs, allowed, backend)
+    data = Dataset(starts[0], y, lengths, inputs, allowed, backend, weights)
     return restarts.best_fit(climb, starts, data, Objective(frozen, prior))
 
 

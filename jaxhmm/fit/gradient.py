@@ -35,6 +35,7 @@ def fit_gradient(
     *,
     inputs: Numbers | None = None,
     allowed: Numbers | None = None,
+    weights: Numbers | None = None,
     build: Callable[[Tree], Fitted] | None = None,
     penalty: Penalty | None = None,
     optimizer: "optax.GradientTransformation | None" = None,
@@ -62,7 +63,7 @@ def fit_gradient(
         batch_size: Step after each random minibatch of about this many sequences. If `y` is `Batches`, those are
             the minibatches. An iteration then scores all the data, and steps through them once.
         key: Shuffles the minibatches. Without one, the order is the same in each call.
-        y, lengths, inputs, allowed, backend: As for `fit_em`.
+        y, lengths, inputs, allowed, weights, backend: As for `fit_em`.
         max_iterations, tolerance, frozen, prior, progress_bar: Likewise.
 
     Returns:
@@ -80,7 +81,7 @@ def fit_gradient(
     stopping.check(max_iterations, tolerance)
     starts = restarts.check_starts(model) if build is None else read_starts(model)
     objective = Objective(frozen, prior, build, penalty).pinned(starts[0])
-    data = Dataset(objective.model(starts[0]), y, lengths, inputs, allowed, backend)
+    data = Dataset(objective.model(starts[0]), y, lengths, inputs, allowed, backend, weights)
     if batch_size is not None:
         checks.count("batch_size", batch_size, least=1)
         if data.streamed:

@@ -13,7 +13,7 @@ from jaxhmm.backends.scan import Backend
 from jaxhmm.backends.transforms import Transformable
 from jaxhmm.compiling import compiled
 from jaxhmm.fit.coordinates import Chart, differentiate
-from jaxhmm.fit.dataset import Dataset
+from jaxhmm.fit.dataset import Dataset, weighted
 from jaxhmm.fit.record import Record
 from jaxhmm.models import sharding
 from jaxhmm.models.data import Batch
@@ -104,7 +104,8 @@ def _searches(optimizer: Any, state: Any, held: Any, dtype: Any) -> bool:
 
 def _log_probs(point: tuple[Request, Chart, Any], batch: Batch) -> tuple[None, Array]:
     asked, chart, offsets = point
-    return None, Transformable(asked=asked).run(Backend.log_prob, chart.lattice(offsets, batch))[0].log_prob.sum()
+    found, _ = Transformable(asked=asked).run(Backend.log_prob, chart.lattice(offsets, batch))
+    return None, weighted(found.log_prob, batch.weights).sum()
 
 
 @compiled

@@ -22,7 +22,7 @@ def check(max_iterations: int, tolerance: float | None) -> None:
 class Watch:
     """Follows the log-likelihood of a fit to `count` observations."""
 
-    def __init__(self, count: int, dtype: Any, tolerance: float | None):
+    def __init__(self, count: float, dtype: Any, tolerance: float | None):
         self.count, self.epsilon, self.tolerance = count, float(np.finfo(dtype).eps), tolerance
         self.log_probs: list[float] = []
         self.steps: list[float] = []

@@ -21,6 +21,7 @@ class Batch(NamedTuple):
     past: Any = None  # (..., lags, *event) the observations before the first
     window: Any = None  # (..., D, K) where a filter goes on from
     serial: Any = None  # (...,) each sequence's place in the user's data, which seeds its draws
+    weights: Any = None  # (...,) how many times each sequence counts in a fit
 
     def map(self, function: Callable[[Any], Any]) -> "Batch":
         return Batch(*[None if x is None else function(x) for x in self])
