@@ -91,13 +91,13 @@ def float_type(*arrays: Any) -> np.dtype:
     return jax.dtypes.canonicalize_dtype(np.float64 if max(sizes, default=8) > 4 else np.float32)
 
 
-def require(name: str, value: Any, good: Any, must: str) -> None:
+def require(name: str, value: Any, good: Any, must: str, subject: str = "") -> None:
     """Raise an error that shows the first entry of `value` that is not `good`, if they are concrete."""
     if not is_concrete(value, good) or np.all(good):
         return
     index = tuple(int(i) for i in np.unravel_index(int(np.argmin(good)), np.shape(good)))
     found = np.array2string(np.asarray(namespace(value).asarray(value)[index]), threshold=12, precision=7)
-    raise ValueError(f"{name} must {must}, but {name}{list(index) if index else ''} is {found}")
+    raise ValueError(f"{subject or name} must {must}, but {name}{list(index) if index else ''} is {found}")
 
 
 def shape(name: str, value: Any, *options: tuple[int | str, ...]) -> None:

@@ -35,6 +35,14 @@ class Constraint:
         """The value at `offset` from this one. Any offset is allowed; entries that are not `free` stay."""
         return jnp.where(free, value + offset, value)
 
+    def offset(self, old: Array, new: Array) -> Array:
+        """An offset that would `move` one value to another."""
+        return new - old
+
+    def inside(self, old: Array, new: Array) -> Array:
+        """`new`, kept off any bound to which a move from `old` would round."""
+        return new
+
     def change(self, old: Array, new: Array) -> Array:
         """A step's size in each entry, scaled so that its square is about the likelihood gained per observation."""
         return new - old
@@ -64,6 +72,14 @@ class Positive(Constraint):
 
     def move(self, value: Array, offset: Array, free: Any) -> Array:
         return jnp.where(free, value * jnp.exp(offset), value)
+
+    def offset(self, old: Array, new: Array) -> Array:
+        both = (old > 0) & (new > 0)
+        return jnp.log(jnp.where(both, new, 1) / jnp.where(both, old, 1))
+
+    def inside(self, old: Array, new: Array) -> Array:
+        least = float(jnp.finfo(new.dtype).tiny) * 2**16
+        return jnp.where(old > 0, jnp.clip(new, jnp.minimum(old, least), jnp.maximum(old, 1 / least)), 0)
 
     def change(self, old: Array, new: Array) -> Array:
         return logspace.divide(new - old, new + old)
@@ -110,6 +126,12 @@ class Probability(NonNegative):
         odds = jnp.stack([logspace.log(value) + offset, logspace.log_complement(value)])
         return jnp.where(free, logspace.shares(odds, 0)[0], value)
 
+    def offset(self, old: Array, new: Array) -> Array:
+        return super().offset(old, new) - super().offset(1 - old, 1 - new)
+
+    def inside(self, old: Array, new: Array) -> Array:
+        return jnp.where(old < 1, jnp.minimum(super().inside(old, new), 1 - jnp.finfo(new.dtype).epsneg), 1)
+
     def keep_possible(self, old: Array, new: Array, least: Array, free: Any) -> Array:
         arrays = checks.namespace(new)
         least = arrays.maximum(least, jnp.finfo(old.dtype).eps)
@@ -123,6 +145,16 @@ class Probability(NonNegative):
         return super().needs_float64(value, unit) or bool((lost > FINEST * (1 - value)).any())
 
 
+class Fraction(Probability):
+    must = "lie strictly between 0 and 1"
+
+    def holds(self, value: Any, tolerance: float = SUM_TOLERANCE) -> Any:
+        return (value > 0) & (value < 1)
+
+    def move(self, value: Array, offset: Array, free: Any) -> Array:
+        return self.inside(value, super().move(value, offset, free))
+
+
 class Simplex(NonNegative):
     must = "hold probabilities that sum to 1 along the last axis"
 
@@ -131,6 +163,11 @@ class Simplex(NonNegative):
 
     def move(self, value: Array, offset: Array, free: Any) -> Array:
         return normalise(logspace.shares(jnp.where(free, logspace.log(value) + offset, -jnp.inf), -1), value, free)
+
+    def offset(self, old: Array, new: Array) -> Array:
+        """The same offset in every entry moves nothing, so the likeliest entry is given none."""
+        offsets = super().offset(old, new)
+        return jnp.where(old > 0, offsets - jnp.take_along_axis(offsets, old.argmax(-1, keepdims=True), -1), 0)
 
     def keep_possible(self, old: Array, new: Array, least: Array, free: Any) -> Array:
         raised = super().keep_possible(old, new, least / old.shape[-1], free)
@@ -174,6 +211,11 @@ class PositiveDefinite(Constraint):
         root = product("...ef,...fg->...eg", cholesky(value)[0], jnp.where(eye, jnp.exp(offset / 2), jnp.tril(offset)))
         return jnp.where(free, product("...ef,...gf->...eg", root, root), value)
 
+    def offset(self, old: Array, new: Array) -> Array:
+        eye = jnp.broadcast_to(jnp.eye(old.shape[-1], dtype=bool), old.shape)
+        factor = product("...ef,...fg->...eg", cholesky(old)[1], cholesky(new)[0])
+        return jnp.where(eye, 2 * jnp.log(jnp.where(eye, factor, 1)), jnp.tril(factor))
+
     def needs_float64(self, value: np.ndarray, unit: Any) -> bool:
         """Rounding disturbs the least eigenvalue of the correlations by about ROUNDING."""
         nearly_singular = (np.linalg.eigvalsh(value / self._scale(value))[..., 0] < FINEST).any()
@@ -216,4 +258,4 @@ def check(name: str, value: Any, constraint: Constraint) -> None:
 
 REAL, POSITIVE, NON_NEGATIVE = Constraint(), Positive(), NonNegative()
 PROBABILITY, SIMPLEX, SIMPLEX_OR_ZERO = Probability(), Simplex(), SimplexOrZero()
-RATE, POSITIVE_DEFINITE = Rate(), PositiveDefinite()
+RATE, FRACTION, POSITIVE_DEFINITE = Rate(), Fraction(), PositiveDefinite()

@@ -5,8 +5,8 @@ import dataclasses
 import functools
 import operator
 import textwrap
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar, dataclass_transform
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Self, TypeVar, dataclass_transform
 
 import equinox as eqx
 import jax
@@ -68,11 +68,22 @@ def _convert(
         array = checks.numbers("", value)
     except (TypeError, ValueError):
         return value  # refused by __check_init__, which knows the field's name
+    return as_floats(array, constraint)
+
+
+def as_floats(array: Any, constraint: Constraint = REAL) -> Any:
+    """A NumPy array, in float64 unless it came in less; or a traced one, which is NaN if it breaks the constraint."""
     if checks.is_concrete(array):
         array = np.asarray(array)
         return array.astype(np.float32 if jnp.issubdtype(array.dtype, jnp.floating) and array.itemsize < 8 else float)
     array = array.astype(checks.float_type(array))
     return array + jnp.where(constraint.holds(jnp.atleast_1d(array)).all(), 0, jnp.nan).astype(array.dtype)
+
+
+def on_device(value: Any) -> Any:
+    """A NumPy array as a JAX one of the type to compute in."""
+    with jax.ensure_compile_time_eval():
+        return jax.device_put(value.astype(checks.float_type(value))) if isinstance(value, np.ndarray) else value
 
 
 if TYPE_CHECKING:
@@ -114,9 +125,7 @@ class Parameters(_Base):
             constraints.check(name, value, rule)
         if jax.enable_x64.value or not _needs_float64(self):
             for name, (_, value) in arrays.items():
-                if isinstance(value, np.ndarray):
-                    with jax.ensure_compile_time_eval():
-                        object.__setattr__(self, name, jax.device_put(value.astype(checks.float_type(value))))
+                object.__setattr__(self, name, on_device(value))
 
     def check_shapes(self) -> None:
         """Raise an error if the fields do not fit together."""
@@ -133,6 +142,14 @@ class Parameters(_Base):
     def units(self) -> dict[str, Array]:
         """The natural step for each field that is in the data's units, such as a standard deviation for a mean."""
         return {}
+
+    def redundant(self) -> dict[str, np.ndarray]:
+        """For any field, a mask of the entries that fitters hold, since the others can make up for them."""
+        return {}
+
+    def is_delicate(self) -> bool:
+        """Whether concrete values that lie near a bound must be kept just as they are, in float64."""
+        return False
 
     def replace(self, **changes: Any) -> Self:
         """A copy with other fields, which are converted and checked as by the constructor.
@@ -185,7 +202,7 @@ def parts(tree: Any) -> Iterator[Parameters]:
 def needs_float64(tree: Any) -> bool:
     """Whether float32 fails to resolve some parameter of a concrete model."""
     host = jax.tree.map(lambda x: np.asarray(x, float) if eqx.is_inexact_array(x) else x, tree)
-    return any(map(_needs_float64, parts(host)))
+    return any(_needs_float64(part) or part.is_delicate() for part in parts(host))
 
 
 def _needs_float64(module: Parameters) -> bool:
@@ -236,6 +253,8 @@ def map_with_units(function: Callable[..., Any], tree: Any, *others: Any) -> Any
 
 
 def _map(function: Callable[..., Any], measured: bool, rule: Constraint, unit: Any, tree: Any, *others: Any) -> Any:
+    if isinstance(unit, dict):
+        return {key: _map(function, measured, rule, unit[key], *(x[key] for x in (tree, *others))) for key in tree}
     if not isinstance(tree, Parameters):
 
         def visit(x: Any, *rest: Any) -> Any:
@@ -250,6 +269,48 @@ def _map(function: Callable[..., Any], measured: bool, rule: Constraint, unit: A
             own = field.metadata.get("constraint", REAL), units.get(field.name, 1)
             changes[field.name] = _map(function, measured, *own, *(getattr(x, field.name) for x in (tree, *others)))
     return tree.edit(**changes)
+
+
+def named(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> dict[str, Any]:
+    """The leaves of a tree, by their dotted names."""
+    leaves = jax.tree.leaves_with_path(tree, is_leaf)
+    return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in leaves}
+
+
+def within(name: str, values: Mapping[str, Held]) -> dict[str, Held]:
+    """The values whose dotted names start with this one, by the rest of their names."""
+    return {key.removeprefix(f"{name}."): x for key, x in values.items() if key.startswith(f"{name}.")}
+
+
+class Described(NamedTuple):
+    rule: Constraint
+    unit: Array | float
+    value: Array
+
+
+def described(tree: Any) -> dict[str, Described]:
+    """Each float array of a model, by its dotted name."""
+    found = named(map_with_units(Described, tree), lambda x: isinstance(x, Described))
+    return {name: x for name, x in found.items() if isinstance(x, Described)}
+
+
+def moved(tree: Tree, offsets: Mapping[str, Array], free: Any = None) -> Tree:
+    """`tree`, with the named parameters moved along their links where they are `free`. None reaches a bound."""
+    values, rules, masks = named(tree), named(map_parameters(lambda rule, _: rule, tree)), named(free)
+    for name, offset in offsets.items():
+        rule, value = rules[name], values[name]
+        values[name] = rule.inside(value, rule.move(value, offset, masks.get(name, True)))
+    return jax.tree.unflatten(jax.tree.structure(tree), values.values())
+
+
+def redundant(tree: Any) -> dict[str, np.ndarray]:
+    """The `redundant` masks of all the parts of a tree, by their dotted names."""
+    found: dict[str, np.ndarray] = {}
+    for prefix, part in named(tree, lambda x: isinstance(x, Parameters)).items():
+        if isinstance(part, Parameters):
+            masks = redundant(fields(part)) | part.redundant()
+            found |= {f"{prefix}.{name}".lstrip("."): mask for name, mask in masks.items()}
+    return found
 
 
 def restore(old: Any, new: Any, free: Any) -> Any:

@@ -66,7 +66,12 @@ def with_room(model: Tree) -> Tree:
     def lift(rule: Constraint, x: np.ndarray) -> np.ndarray:
         return np.where(x > 0, np.maximum(x, 2 * RANGE[0]), x) if isinstance(rule, NonNegative) else x
 
-    return parameters.map_parameters(lift, jax.device_get(model))
+    def is_delicate(x: object) -> bool:
+        return isinstance(x, parameters.Parameters) and x.is_delicate()
+
+    model = jax.device_get(model)
+    lifted = parameters.map_parameters(lift, model)
+    return jax.tree.map(lambda old, new: old if is_delicate(old) else new, model, lifted, is_leaf=is_delicate)
 
 
 def narrowed(model: Tree, dtype: Any) -> Tree:

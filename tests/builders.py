@@ -77,6 +77,17 @@ FAMILIES = {
         [[0.3, 0.7], [0.5, 0.5]], [[-9.0, 0.0], [5.0, 12.0]], [[1.0, 0.5], [1.0, 2.0]]
     ),
     "Product": lambda: E.Product([E.Gamma([1.0, 10.0], [2.0, 3.0]), E.VonMises([2.5, 0.5], [1.0, 5.0])]),
+    "WrappedCauchy": lambda: E.WrappedCauchy([0.0, 2.5], [0.4, 0.9]),
+    "Weibull": lambda: E.Weibull([1.0, 10.0], [0.8, 3.0]),
+    "Beta": lambda: E.Beta([0.2, 0.7], [3.0, 20.0]),
+    "Binomial": lambda: E.Binomial([0.1, 0.6], trials=12),
+    "ZeroInflated counts": lambda: E.ZeroInflated([0.4, 0.1], E.Poisson([2.0, 8.0])),
+    "ZeroInflated lengths": lambda: E.ZeroInflated([0.4, 0.1], E.Exponential([2.0, 0.2])),
+    "Linked Bernoulli": lambda: E.Linked(E.Bernoulli([0.3, 0.6]), {"probs": [[2.0, 0.0], [-0.5, 1.0]]}),
+    "Linked Categorical": lambda: E.Linked(
+        E.Categorical([[0.7, 0.3, 0.0], [0.1, 0.2, 0.7]]), {"probs": [[[0, 1.0, 0]], [[0, -1.0, 0.5]]]}, columns=[1]
+    ),
+    "Linked Gaussian": lambda: E.Linked(E.Gaussian([0.0, 3.0], 0.5), {"mean": [[1.0, -2.0], [-1.0, 0.5]]}),
     "Shared": lambda: E.Product([E.Shared(E.Gaussian([2.0], [1.5]), [0, 0]), E.Poisson([1.0, 8.0])]),
 }
 

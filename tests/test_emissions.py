@@ -10,6 +10,7 @@ from scipy import special, stats
 import jaxhmm as jh
 from jaxhmm import parameters
 from jaxhmm.constraints import POSITIVE
+from jaxhmm.emissions.categorical import Symbols
 from jaxhmm.fit import steps
 from jaxhmm.fit.frozen import free_mask
 from jaxhmm.models import positions
@@ -40,6 +41,25 @@ def expected_scores(f, y, x):
             return stats.gamma.logpdf(column, p.shape, scale=p.mean / p.shape)
         case E.VonMises():
             return stats.vonmises.logpdf(column, p.concentration, p.mean)
+        case E.WrappedCauchy():
+            return stats.wrapcauchy.logpdf((column - p.mean) % (2 * np.pi), p.concentration)
+        case E.Weibull():
+            return stats.weibull_min.logpdf(column, p.shape, scale=p.scale)
+        case E.Beta():
+            return stats.beta.logpdf(column, p.mean * p.concentration, (1 - p.mean) * p.concentration)
+        case E.Binomial():
+            return stats.binom.logpmf(column, f.trials, p.probs)
+        case E.ZeroInflated():
+            own = (1 - p.zero) * np.exp(expected_scores(f.family, y, x))
+            return np.log(np.where(column == 0, p.zero + own * isinstance(f.family, E.Poisson), own))
+        case E.Linked(family=E.Bernoulli()):
+            odds = special.logit(p.family.probs) + x @ p.coefficients["probs"].T
+            return stats.bernoulli.logpmf(column, special.expit(odds))
+        case E.Linked(family=E.Categorical()):
+            odds = p.family.probs * np.exp(x[:, 1, None, None] * p.coefficients["probs"][:, 0])
+            return special.xlogy(1, odds[np.arange(len(y)), :, y] / odds.sum(2))
+        case E.Linked():
+            return stats.norm.logpdf(column, p.family.mean + x @ p.coefficients["mean"].T, p.family.variance**0.5)
         case E.Bernoulli() | E.MultivariateBernoulli():
             return stats.bernoulli.logpmf(column, p.probs).reshape(len(y), 2, -1).sum(2)
         case E.MultivariatePoisson():
@@ -67,9 +87,9 @@ def expected_scores(f, y, x):
     return oracles.log_emissions(f, y)
 
 
-def nudged(family, rng, size=0.3):
+def nudged(family, free, rng, size=0.3):
     return parameters.map_with_units(
-        lambda rule, unit, x: rule.move(x, size * unit * rng.normal(size=x.shape), True), family
+        lambda rule, unit, x, free: rule.move(x, size * unit * rng.normal(size=x.shape), free), family, free
     )
 
 
@@ -104,7 +124,7 @@ def test_contract(name, rng):
     np.testing.assert_allclose(scores[:200], expected, rtol=1e-10, atol=1e-12)
     assert not scores[300:310].any()
 
-    family, values = jax.jit(lambda: nudged(truth, rng))(), []
+    family, values = jax.jit(lambda: nudged(truth, free, rng))(), []
     for _ in range(300):
         value, _, gradient, family, collapsed, again = examine(family)
         values.append(value)
@@ -132,6 +152,9 @@ def test_tails_rank_the_samples(name, rng):
 
     y, below, above = (np.reshape(x, (len(x), -1)) for x in rank(truth))
     np.testing.assert_allclose(below + above, 1, atol=1e-8)
+    if isinstance(getattr(truth, "family", None), Symbols):  # their ranks are not uniform, but average a half
+        assert below.mean() == pytest.approx(0.5, abs=0.01)
+        return
     if truth.lags or truth.num_inputs:
         y = np.vstack([below[:2], below])
     np.testing.assert_allclose(below, stats.rankdata(y[2:], axis=0) / length, atol=0.035)

@@ -1,6 +1,8 @@
 """What a family of emissions provides."""
 
 import abc
+import dataclasses
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Self
 
 import jax
@@ -9,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxhmm import checks, parameters
-from jaxhmm.parameters import Parameters
+from jaxhmm.parameters import Parameters, Tree
 
 
 class Emission(Parameters):
@@ -86,6 +88,10 @@ class Emission(Parameters):
         """What observations must be, for error messages."""
         return "be finite"
 
+    def support_of(self, column: int) -> str:
+        """The same for one coordinate of a vector."""
+        return self.support
+
     def supports(self, y: Any) -> Any:
         """Which entries of a NumPy or JAX array can be observations."""
         return checks.namespace(y).isfinite(y)
@@ -124,6 +130,22 @@ class Emission(Parameters):
         checks.shape(f"{type(self).__name__}.log_prob(y)", scores, (len(y), self.num_states))
         return jnp.where((seen & ~bad)[:, None], scores, jnp.where(bad, jnp.nan, 0).astype(scores.dtype)[:, None])
 
+    def moved_log_prob(self, y: Array, offsets: Mapping[str, Array], inputs: Array | None) -> Array:
+        """`log_prob`, where each observation moves the named parameters by its own (N, ...) offsets along their links.
+
+        A family overrides this if its parameters, once moved, would be too close to a bound to be held.
+        """
+        return self.each_moved(type(self).log_prob, offsets, y, inputs)
+
+    def each_moved(self, method: Callable[..., Tree], offsets: Mapping[str, Array], *rows: Array | None) -> Tree:
+        """`method(family, *rows)` for each of N rows alone, with the family moved by that row's offsets."""
+
+        def one(offsets: Mapping[str, Array], *row: Array | None) -> Tree:
+            found = method(parameters.moved(self, offsets), *jax.tree.map(lambda x: x[None], row))
+            return jax.tree.map(lambda x: x[0], found)
+
+        return jax.vmap(one)(offsets, *rows)
+
     def totals(self, y: Array, weights: Array, inputs: Array | None = None) -> tuple[Array, Any]:
         """The (K,) weight and the `statistics` of any `y`, without its missing observations."""
         clean, seen, _ = self.observed(y)
@@ -137,6 +159,14 @@ class Emission(Parameters):
         visited = self.for_states(weight > jnp.maximum(least, least_weight(weight)))
         free = parameters.map_parameters(lambda _, __, x, seen: x is not False and seen & x, self, free, visited)
         return parameters.restore(self, self.m_step(jnp.maximum(weight, least_weight(weight)), statistics, free), free)
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """What `initialize` needs of a class of families, for one that wraps another."""
+
+    like: Callable[[np.ndarray, int, np.ndarray | None], Emission]
+    vectors: bool | None
 
 
 def least_weight(like: Array) -> float:

@@ -1,6 +1,7 @@
 """Symbols from a finite alphabet."""
 
 import abc
+from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 import jax
@@ -74,6 +75,11 @@ class Categorical(Symbols):
     def log_prob(self, y: Array, inputs: Array | None = None) -> Array:
         return logspace.log(self.probs).T[y.astype(jnp.int32)]
 
+    def moved_log_prob(self, y: Array, offsets: Mapping[str, Array], inputs: Array | None) -> Array:
+        logits = logspace.log(self.probs)[None] + offsets["probs"]
+        chosen = y[:, None, None] == jnp.arange(self.num_symbols, dtype=y.dtype)[None, None]
+        return jnp.where(chosen, logits, 0).sum(2) - logspace.total(logits, 2)
+
     def sample(self, key: Array, states: Array, inputs: Array | None = None) -> Array:
         return draw_symbols(key, self.probs, states)
 
@@ -118,7 +124,10 @@ class Bernoulli(Symbols):
         return 2
 
     def log_prob(self, y: Array, inputs: Array | None = None) -> Array:
-        return jnp.where(y[:, None] == 1, logspace.log(self.probs)[None], logspace.log_complement(self.probs)[None])
+        return self.moved_log_prob(y, {}, inputs)
+
+    def moved_log_prob(self, y: Array, offsets: Mapping[str, Array], inputs: Array | None) -> Array:
+        return jnp.where(y[:, None] == 1, *logspace.chances(self.probs[None], offsets.get("probs")))
 
     def sample(self, key: Array, states: Array, inputs: Array | None = None) -> Array:
         return jax.random.bernoulli(key, self.probs[states]).astype(jnp.int32)

@@ -1,7 +1,7 @@
 """Vectors whose coordinates are independent given the state, and all of one scalar family."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Self
 
 import jax
@@ -59,6 +59,13 @@ class Coordinatewise(Emission):
 
     def log_prob(self, y: Array, inputs: Array | None = None) -> Array:
         return self._each(lambda family, y: family.scores(y), y, axis=0).sum(0)
+
+    def moved_log_prob(self, y: Array, offsets: Mapping[str, Array], inputs: Array | None) -> Array:
+        def one(family: Emission, y: Array, offsets: Mapping[str, Array]) -> Array:
+            y, seen, _ = family.observed(y)
+            return jnp.where(seen[:, None], family.moved_log_prob(y, offsets, None), 0)
+
+        return self._each(one, y, offsets, axis=0).sum(0)
 
     def sample(self, key: Array, states: Array, inputs: Array | None = None) -> Array:
         return self._each(lambda family, key: family.sample(key, states), jax.random.split(key, self.event_shape).T)

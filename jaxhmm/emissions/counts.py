@@ -1,7 +1,9 @@
 """Counts."""
 
+from collections.abc import Mapping
 from typing import Any, Self
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,9 +11,12 @@ from jax import Array
 from jax.scipy.special import betainc, gammainc, gammaincc
 
 from jaxhmm import checks, special
-from jaxhmm.constraints import NON_NEGATIVE, POSITIVE
+from jaxhmm.constraints import NON_NEGATIVE, POSITIVE, PROBABILITY
 from jaxhmm.emissions.base import Emission, is_count, moments, weighted_sum
+from jaxhmm.engine import logspace
 from jaxhmm.parameters import Parameter, parameter
+
+LEAST_LOG_CHANCE = -40.0  # below this, a binomial log-probability is linear in it
 
 
 class Counts(Emission):
@@ -119,3 +124,68 @@ class NegativeBinomial(Counts):
         count, mean, shape = jnp.broadcast_arrays(y[:, None], self.mean[None], self.shape[None])
         below = betainc(shape, jnp.maximum(count, 1), shape / (mean + shape))
         return self._with_ties(y, below, betainc(count + 1, shape, mean / (mean + shape)))
+
+
+class Binomial(Counts):
+    """Successes in a fixed number of trials. If that varies, give successes and failures to a `Multinomial`.
+
+    Attributes:
+        probs: (K,) the probability of a success.
+        trials: Their number. `initialize` takes the largest count for it, unless it is given an instance.
+
+    Example:
+        >>> family = jh.emissions.Binomial(probs=[0.1, 0.6], trials=12)
+        >>> family.num_states, family.event_shape
+        (2, ())
+    """
+
+    probs: Parameter = parameter(PROBABILITY)
+    trials: int = eqx.field(static=True)
+
+    def check_shapes(self) -> None:
+        checks.shape("probs", self.probs, ("K",))
+        checks.count("trials", self.trials, least=1)
+
+    @classmethod
+    def like(cls, y: Any, states: int, inputs: Any = None) -> Self:
+        counts = y[is_count(y)]
+        trials = int(counts.max(initial=1))
+        return cls(np.full(states, (counts.sum() + 1) / (trials * len(counts) + 2)), trials)
+
+    @property
+    def num_states(self) -> int:
+        return len(self.probs)
+
+    @property
+    def support(self) -> str:
+        return f"be whole numbers from 0 to {self.trials}, or NaN where missing"
+
+    def supports(self, y: Any) -> Any:
+        return is_count(y) & (y <= int(self.trials))
+
+    def log_prob(self, y: Array, inputs: Array | None = None) -> Array:
+        return self.moved_log_prob(y, {}, inputs)
+
+    def moved_log_prob(self, y: Array, offsets: Mapping[str, Array], inputs: Array | None) -> Array:
+        """Successes and failures are Poisson counts, given their sum. A chance too small to hold is made up for."""
+        trials, counts = jnp.asarray(self.trials, y.dtype), jnp.stack([y, int(self.trials) - y])[..., None]
+        chances = jnp.stack(logspace.chances(self.probs[None], offsets.get("probs")))
+        held = jnp.maximum(chances, LEAST_LOG_CHANCE)
+        apart = special.poisson_log_prob(counts, trials * jnp.exp(held))
+        apart += counts * jnp.where(counts == 0, 0, chances - held)
+        return apart.sum(0) - special.poisson_log_prob(trials, trials)
+
+    def sample(self, key: Array, states: Array, inputs: Array | None = None) -> Array:
+        probs = self.probs[states]
+        return jax.random.binomial(key, jnp.full_like(probs, self.trials), probs, dtype=probs.dtype).astype(jnp.int32)
+
+    def statistics(self, y: Array, weights: Array, inputs: Array | None = None) -> tuple[Array, Array]:
+        return weighted_sum(weights, y[:, None]), weighted_sum(weights, int(self.trials) - y[:, None])
+
+    def m_step(self, weight: Array, statistics: Any, free: Self) -> Self:
+        return self.edit(probs=logspace.divide(statistics[0], statistics[0] + statistics[1]))
+
+    def tails(self, y: Array, inputs: Array | None = None) -> tuple[Array, Array]:
+        hits, misses, probs = jnp.broadcast_arrays(y[:, None], int(self.trials) - y[:, None], self.probs[None])
+        above = jnp.where(misses > 0, betainc(hits + 1, jnp.maximum(misses, 1), probs), 0)
+        return self._with_ties(y, betainc(misses + 1, jnp.maximum(hits, 1), 1 - probs), above)

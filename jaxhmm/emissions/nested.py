@@ -1,6 +1,5 @@
 """Families whose states draw on the states of another: one each, or a mixture of several."""
 
-import abc
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import equinox as eqx
@@ -21,17 +20,13 @@ from jaxhmm.engine import logspace
 from jaxhmm.parameters import Field, Parameter, parameter
 
 
-class Nested(Emission):
+class Wrapper(Emission):
     """Takes the observations that its inner `family` takes."""
 
     if TYPE_CHECKING:  # each subclass has this field
 
         @property
         def family(self) -> Emission: ...
-
-    @abc.abstractmethod
-    def spread_weights(self, y: Array, weights: Array, inputs: Array | None) -> Array:
-        """The weights of the inner family's states, given those of the outer ones."""
 
     def check_shapes(self) -> None:
         if not isinstance(self.family, Emission):
@@ -61,6 +56,9 @@ class Nested(Emission):
     def support(self) -> str:
         return self.family.support
 
+    def support_of(self, column: int) -> str:
+        return self.family.support_of(column)
+
     def supports(self, y: Any) -> Any:
         return self.family.supports(y)
 
@@ -70,15 +68,22 @@ class Nested(Emission):
     def placeholder(self) -> Any:
         return self.family.placeholder()
 
-    def statistics(self, y: Array, weights: Array, inputs: Array | None = None) -> Any:
-        inner = self.spread_weights(y, weights, inputs)
-        return inner.sum(0), self.family.statistics(y, inner, inputs)
+    def floored(self, spread: Array) -> tuple[Self, Array]:
+        family, low = self.family.floored(spread)
+        return self.edit(family=family), low
+
+
+class Nested(Wrapper):
+    """Hands weights on to its inner family. Its statistics start with the `inner_totals`."""
+
+    def inner_totals(self, y: Array, weights: Array, inputs: Array | None) -> tuple[Array, Any]:
+        return weights.sum(0), self.family.statistics(y, weights, inputs)
 
     def updated(self, weight: Array, statistics: Any, free: Self, least: Any) -> Self:
         return self.edit(family=self.family.updated(statistics[0], statistics[1], free.family, least))
 
     def rebase(self, weight: Array, statistics: Any, new: Self) -> Any:
-        return statistics[0], self.family.rebase(statistics[0], statistics[1], new.family)
+        return statistics[0], self.family.rebase(statistics[0], statistics[1], new.family), *statistics[2:]
 
 
 class Shared(Nested):
@@ -112,13 +117,13 @@ class Shared(Nested):
     def sample(self, key: Array, states: Array, inputs: Array | None = None) -> Array:
         return self.family.sample(key, jnp.array(self.index, jnp.int32)[states], inputs)
 
-    def spread_weights(self, y: Array, weights: Array, inputs: Array | None) -> Array:
+    def statistics(self, y: Array, weights: Array, inputs: Array | None = None) -> Any:
         own = np.equal.outer(self.index, np.arange(self.family.num_states))
-        return jnp.where(own[None], weights[..., None], 0).sum(1)
+        return self.inner_totals(y, jnp.where(own[None], weights[..., None], 0).sum(1), inputs)
 
     def floored(self, spread: Array) -> tuple[Self, Array]:
-        family, low = self.family.floored(spread)
-        return self.edit(family=family), self._outward(low, 0)
+        new, low = super().floored(spread)
+        return new, self._outward(low, 0)
 
     def tails(self, y: Array, inputs: Array | None = None) -> tuple[Array, Array]:
         return jax.tree.map(lambda x: self._outward(x, 1), self.family.tails(y, inputs))
@@ -164,8 +169,9 @@ class Mixture(Nested):
             key, states * self.weights.shape[1] + draw_symbols(choice_key, self.weights, states), inputs
         )
 
-    def spread_weights(self, y: Array, weights: Array, inputs: Array | None) -> Array:
-        return (weights[..., None] * logspace.shares(self._joint(y, inputs), 2)).reshape(len(y), -1)
+    def statistics(self, y: Array, weights: Array, inputs: Array | None = None) -> Any:
+        inner = weights[..., None] * logspace.shares(self._joint(y, inputs), 2)
+        return self.inner_totals(y, inner.reshape(len(y), -1), inputs)
 
     def updated(self, weight: Array, statistics: Any, free: Self, least: Any) -> Self:
         visited = weight[:, None] > jnp.maximum(least, least_weight(weight))
@@ -175,8 +181,8 @@ class Mixture(Nested):
         return super().updated(weight, statistics, free, least / self.weights.shape[1]).edit(weights=weights)
 
     def floored(self, spread: Array) -> tuple[Self, Array]:
-        family, low = self.family.floored(spread)
-        return self.edit(family=family), low.reshape(self.weights.shape).any(1)
+        new, low = super().floored(spread)
+        return new, low.reshape(self.weights.shape).any(1)
 
     def tails(self, y: Array, inputs: Array | None = None) -> tuple[Array, Array]:
         def mix(x: Array) -> Array:

@@ -7,10 +7,13 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.extend
+import jax.numpy as jnp
 import numpy as np
 
-from jaxhmm import parameters
+from jaxhmm import checks, parameters
 from jaxhmm.emissions.base import Emission
+from jaxhmm.emissions.categorical import Symbols
+from jaxhmm.emissions.counts import Counts
 
 FACTORISATIONS = {"cholesky", "eig", "eigh", "geqrf", "lu", "qr", "schur", "svd", "triangular_solve"}
 
@@ -25,6 +28,20 @@ def reads_inputs(family: Emission, width: int) -> bool:
         return bool(family.num_inputs)
     jaxpr = _trace(family, width)
     return any(x is jaxpr.invars[-1] for equation in jaxpr.eqns for x in equation.invars)
+
+
+def is_discrete(family: Emission) -> bool:
+    """Whether the family is of whole numbers. That of a user is, if its `sample` gives integers."""
+    if not is_built_in(family):
+        inputs = (
+            jnp.ones((1, family.num_inputs), checks.float_type(*parameters.floats(family)))
+            if family.num_inputs
+            else None
+        )
+        drawn = jax.eval_shape(lambda: family.sample(jax.random.key(0), jnp.zeros(1, jnp.int32), inputs))
+        return not jnp.issubdtype(drawn.dtype, jnp.floating)
+    innermost = (x for x in parameters.parts(family) if len(list(parameters.parts(x))) == 1)
+    return all(issubclass(getattr(x, "scalar", type(x)), Counts | Symbols) for x in innermost)
 
 
 def calls_lapack(family: Emission, width: int | None) -> bool:

@@ -56,7 +56,11 @@ class Product(Emission):
 
     @property
     def support(self) -> str:
-        return "in its columns, in turn, " + "; ".join(part.support for part in self.parts)
+        return "hold values that the family of each column takes"
+
+    def support_of(self, column: int) -> str:
+        part, columns = next(x for x in self._split(np.arange(self.event_shape[0])) if column in x[1])
+        return part.support_of(column - int(columns.min()))
 
     def supports(self, y: Any) -> Any:
         return self._join([part.supports(x) for part, x in self._split(y)], y.ndim - 1)

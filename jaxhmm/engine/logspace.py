@@ -40,6 +40,15 @@ def add(a: Array, b: Array) -> Array:
     return log(jnp.exp(a - shift) + jnp.exp(b - shift)) + shift
 
 
+def chances(probs: Array, offsets: Array | None = None) -> tuple[Array, Array]:
+    """log(p) and log(1 - p), after `offsets` are added to the log-odds. Both are accurate at any offset."""
+    yes, no = log(probs), log_complement(probs)
+    if offsets is None:
+        return yes, no
+    sure, odds = (probs == 0) | (probs == 1), finite(yes) - finite(no) + offsets
+    return jnp.where(sure, yes, -jnp.logaddexp(0, -odds)), jnp.where(sure, no, -jnp.logaddexp(0, odds))
+
+
 def total(x: Array, axis: int | tuple[int, ...]) -> Array:
     """log(sum(exp(x)))."""
     shift = offset(x.max(axis, keepdims=True))

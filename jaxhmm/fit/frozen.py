@@ -10,7 +10,6 @@ import numpy as np
 from jaxhmm import parameters
 from jaxhmm.constraints import POSITIVE_DEFINITE
 from jaxhmm.models import Model
-from jaxhmm.transitions import Transition
 
 Frozen = str | Iterable[str] | Mapping[str, Any]
 
@@ -32,7 +31,7 @@ def free_mask(model: Any, frozen: Frozen, also: Iterable[str] = ()) -> Any:
     masks |= dict.fromkeys(also, True)
     if is_model:
         masks["final"] = True  # those weights are not normalised, so they have no optimum
-    redundant = _redundant(model) if is_model else {}
+    redundant = parameters.redundant(model)
 
     def free(name: str, value: Any, rule: Any) -> Any:
         held = np.zeros(value.shape, bool) | redundant.get(name, False)
@@ -56,8 +55,7 @@ def free_mask(model: Any, frozen: Frozen, also: Iterable[str] = ()) -> Any:
 
 def leaf_names(tree: Any) -> list[str]:
     """The dotted name of each leaf. A bare array is called "parameters"."""
-    paths = [path for path, _ in jax.tree.leaves_with_path(tree)]
-    return [jax.tree_util.keystr(path, simple=True, separator=".") or "parameters" for path in paths]
+    return [name or "parameters" for name in parameters.named(tree)]
 
 
 def entry_names(tree: Any) -> list[str]:
@@ -93,11 +91,6 @@ def num_parameters(model: Model, frozen: Frozen = (), also: Iterable[str] = ()) 
         4
     """
     return int(sum(mask.sum() for mask in independent(model, free_mask(model, frozen, also))))
-
-
-def _redundant(model: Model) -> dict[str, np.ndarray]:
-    found = model.transitions.redundant() if isinstance(model.transitions, Transition) else {}
-    return {f"transitions.{name}": mask for name, mask in found.items()}
 
 
 def _covers(prefix: Any, name: str) -> bool:

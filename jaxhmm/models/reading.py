@@ -163,7 +163,9 @@ def _checked(emissions: Emission, batch: Batch, item: str, dtype: np.dtype) -> B
         good = emissions.supports(y) if checks.is_concrete(y, lengths) else np.True_
     if not good.all():
         good = good | emissions.is_missing(y) | checks.in_padding(lengths, length, len(event))
-        checks.require(name, batch.y, good, emissions.support)
+        column = int(np.argmin(good)) % math.prod(event)
+        where = f"column {column} of {name}" if len(event) == 1 else name
+        checks.require(name, batch.y, good, emissions.support_of(column), where)
         if event and not emissions.partial:
             missing, axes = emissions.is_missing(y), tuple(range(rank, batch.y.ndim))
             whole = missing.all(axes) | ~missing.any(axes) | checks.in_padding(lengths, length)

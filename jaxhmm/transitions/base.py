@@ -4,6 +4,7 @@ import abc
 import math
 from typing import Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -47,23 +48,23 @@ class Transition(scoring.Stepping):
     def check_inputs(self, name: str, inputs: Array | np.ndarray, ignored: Array | np.ndarray) -> None:
         """Raise an error if finite `inputs` (..., P) are of no use, other than at the `ignored` positions (...)."""
 
-    def redundant(self) -> dict[str, np.ndarray]:
-        """For any field, a mask of the entries that fitters hold, since the others can make up for them."""
-        return {}
-
     def statistics(self, inputs: Array, counts: Array) -> tuple[Array, ...]:
         """Sums over N positions, from their `inputs` (N, P) and expected moves (N, K, K): see `jaxhmm.scoring`."""
-        log_probs, slopes = scoring.derivatives(lambda family: family.log_matrices(inputs), self)
+        chart = scoring.Offsets(self)
+        slopes, log_probs = jax.jacfwd(lambda x: (chart.at(x[None]).log_matrices(inputs),) * 2, has_aux=True)(
+            chart.zeros()[0]
+        )
         slopes = jnp.where((log_probs > -jnp.inf)[..., None], slopes, 0)
         visits = jnp.broadcast_to(counts.sum(-1, keepdims=True), counts.shape)
-        weights = visits * jnp.exp(log_probs), visits
+        weights = visits * jnp.exp(log_probs), visits / self.num_states
         information, reach = (product("nijq,nijr->qr", x[..., None] * slopes, slopes) for x in weights)
         return product("nij,nijq->q", counts - weights[0], slopes), information, reach, counts.sum()
 
     def m_step(self, statistics: tuple[Array, ...], free: Self) -> Self:
         """A family that fits `statistics` better. `free` has a mask in each field, of the entries that may change."""
         gradient, information, reach, moves = statistics
-        return scoring.step(self, free, gradient, information, logspace.divide(reach, moves * self.num_states))
+        local = scoring.Quadratic(gradient[None], information[None], logspace.divide(reach, moves)[None])
+        return scoring.Offsets(self).step(local, free)
 
     def along(self, inputs: Array) -> Array:
         """`log_matrices` for `inputs` (..., P) of any rank."""

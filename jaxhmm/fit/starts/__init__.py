@@ -11,11 +11,12 @@ from jaxhmm.backends import Name
 from jaxhmm.checks import Numbers
 from jaxhmm.durations import Duration
 from jaxhmm.emissions import Emission
+from jaxhmm.emissions.base import Recipe
 from jaxhmm.fit import seeds
 from jaxhmm.fit.starts import race, stays, templates
 from jaxhmm.models import HMM, Model
 
-Emissions = type[Emission] | Sequence[type[Emission]] | Emission | None
+Emissions = type[Emission] | Recipe | Sequence[type[Emission] | Recipe] | Emission | None
 Durations = type[Duration] | Duration | None
 
 

@@ -11,7 +11,7 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from jaxhmm import checks, frames, parameters
+from jaxhmm import checks, frames, parameters, scoring
 from jaxhmm.backends import Name
 from jaxhmm.emissions import Mixture, probing
 from jaxhmm.fit import restarts, steps
@@ -111,8 +111,7 @@ class Course:
         def keep(rule: Any, old: np.ndarray, new: np.ndarray) -> np.ndarray:
             return rule.keep_possible(old, new, min(LEAST_PROBABILITY, 1 / len(self.data.y)), True)
 
-        template = parameters.cast(self.template, self.dataset.dtype)
-        return parameters.map_parameters(keep, *jax.device_get((template, frames.release(model))))
+        return frames.release(parameters.map_parameters(keep, *jax.device_get((self._base.model, model))))
 
     def _set(self, dataset: Dataset) -> tuple[Model, np.ndarray]:
         """Take up a dataset. Returns the identical states that fit it, and whether they are at their floor."""
@@ -143,7 +142,7 @@ class Course:
         climb = Climb(self._base.model, self._base.free, self.dataset, None, None)
         if self.latent:  # a mixture's components must be set apart, and then settle
             climb.model = jittered(self.template, self.dataset, self.rng)
-        for _ in range(5 if self.latent else 1):
+        for _ in range(5 if self.latent or scoring.may_overshoot(climb.model) else 1):
             totals = steps.totals(
                 climb.model, self._batch, self._dynamics, self._found._replace(states=states), effort=self._effort
             )

@@ -8,6 +8,7 @@ import numpy as np
 from jaxhmm import checks
 from jaxhmm import emissions as families
 from jaxhmm.emissions import Emission, Gaussian, MultivariateGaussian, Product
+from jaxhmm.emissions.base import Recipe
 from jaxhmm.emissions.coordinatewise import Coordinatewise
 from jaxhmm.models import reading, sharding
 
@@ -27,7 +28,7 @@ def family(kind: Any, states: int, y: Any, lengths: Any, inputs: Any) -> Emissio
         return Product([kind]) if is_column and not (kind.event_shape or kind.lags) else kind
 
     kinds = [Gaussian] if kind is None else kind if isinstance(kind, Sequence) else [kind]
-    if not all(isinstance(x, type) and issubclass(x, Emission) for x in kinds):
+    if not all(isinstance(x, Recipe) or (isinstance(x, type) and issubclass(x, Emission)) for x in kinds):
         raise TypeError(
             f"emissions must be a class from jaxhmm.emissions, a list of them, or an instance; got {kind!r}"
         )
@@ -44,7 +45,7 @@ def family(kind: Any, states: int, y: Any, lengths: Any, inputs: Any) -> Emissio
         is_column
         and not isinstance(kind, Sequence)
         and kind.vectors is False
-        and not issubclass(kind, families.MarkovChain)
+        and not (isinstance(kind, type) and issubclass(kind, families.MarkovChain))
     ):
         vector, kind = True, next((x for x in Coordinatewise.__subclasses__() if x.scalar is kind), [kind])
 
