@@ -1,5 +1,8 @@
 """Models and data sampled from them."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import numpy as np
 
@@ -31,6 +34,13 @@ def hmm(states: int, apart: float) -> jh.HMM:
 
 def observations(model: jh.HMM | jh.HSMM, batch: int, length: int) -> jax.Array:
     return jax.vmap(lambda key: model.sample(key, length).observations)(jax.random.split(jax.random.key(0), batch))
+
+
+def task(name: str, backend: str) -> Callable[..., Any]:
+    """A method of a model, or its gradient, as a function of the model and the data."""
+    if name == "gradient":
+        return jax.grad(lambda model, y: model.log_prob(y, backend=backend).sum())
+    return lambda model, y: getattr(model, name)(y, backend=backend)
 
 
 def _levels(states: int, apart: float) -> jh.emissions.Gaussian:

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.extend
 import numpy as np
+from jax.custom_batching import custom_vmap
 
 ARRAYS = (jax.Array, jax.core.Tracer, np.ndarray, np.generic)
 WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}  # where the CPU has them
@@ -64,3 +65,12 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
         return program(effort if is_eager() else None)(static, arrays)  # only an outermost `jit` takes options
 
     return call
+
+
+@custom_vmap
+def anywhere(flags: jax.Array) -> jax.Array:
+    """`any`, over the axes of a `vmap` too, so that a `cond` on it still runs only one branch."""
+    return flags.any()
+
+
+anywhere.def_vmap(lambda size, mapped, flags: (anywhere(flags), False))

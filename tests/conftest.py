@@ -1,18 +1,22 @@
+import contextlib
 import os
 from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, settings
 
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
-settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
-)
-settings.load_profile("seeded")
+with contextlib.suppress(ImportError):  # `benchmarks.device` runs its tests without hypothesis
+    from hypothesis import HealthCheck, settings
+
+    checks = list(HealthCheck)
+    settings.register_profile(
+        "seeded", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=checks
+    )
+    settings.load_profile("seeded")
 
 
 @pytest.fixture(params=["float32", "float64"])

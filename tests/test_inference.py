@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxhmm as jh
-from jaxhmm.backends.tuning import LANES, accelerator_spans, lanes_for
+from jaxhmm.backends.tuning import LANES, lanes_for
 from tests import oracles
 from tests.builders import KINDS, draw, laws, random_model, two_levels
 
@@ -44,13 +44,12 @@ def test_data_that_the_model_did_not_make(seed, zeros):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("backend", ["cpu", "gpu"])
-def test_every_layout_gives_the_same(kind, backend, rng):
+def test_every_layout_gives_the_same(kind, rng):
     model = random_model(rng, kind, longest=9, zeros=0.3, empty=True, tail=True, apart=20.0)
     y = np.stack([draw(model, 200, seed) for seed in range(126)])
     lengths = rng.integers(1, 201, len(y))
     assert lanes_for(len(y), 3, kind == "hsmm") == LANES
-    posterior, best = jax.jit(lambda y: [x(y, lengths, backend=backend) for x in (model.posterior, model.viterbi)])(y)
+    posterior, best = jax.jit(lambda y: [x(y, lengths, backend="cpu") for x in (model.posterior, model.viterbi)])(y)
     for i in range(0, len(y), 9):
         expected = oracles.recursion(model, oracles.log_emissions(model.emissions, y[i, : lengths[i]]))
         np.testing.assert_allclose([posterior.log_prob[i], best.log_prob[i]], [expected.log_prob, expected.best])
@@ -136,34 +135,6 @@ def test_padding_may_allow_no_state(kind, backend, rng):
         for row, length in zip(y, lengths, strict=True)
     ]
     np.testing.assert_allclose(model.log_prob(y, lengths, allowed=allowed, backend=backend), expected)
-
-
-def test_spans_of_a_long_sequence_join_exactly(rng):
-    lengths = np.array([600, 536, 70, 0])
-    assert accelerator_spans(4, 600, 3) == 9
-
-    @jax.jit
-    def run(model, y):
-        slope = jax.grad(lambda x: x.log_prob(y, lengths, backend="gpu").sum())(model)
-        posterior, best = (x(y, lengths, backend="gpu") for x in (model.posterior, model.viterbi))
-        return posterior, best, slope.transitions * model.transitions
-
-    for zeros in (0.0, 0.4):
-        model = random_model(rng, "hmm", zeros=zeros, apart=3.0, final=[1.0, 0.0, 2.0])
-        y = np.stack([draw(model, 600, seed) for seed in range(4)])
-        y[0, 130:140] = np.nan
-        (posterior, best, moves), leaving, stays = jax.device_get(run(model, y)), 0, 0
-        for i, length in enumerate(lengths[:3]):
-            scores = oracles.log_emissions(model.emissions, y[i, :length])
-            expected, path = oracles.recursion(model, scores), best.path[i, :length]
-            np.testing.assert_allclose([posterior.log_prob[i], best.log_prob[i]], [expected.log_prob, expected.best])
-            np.testing.assert_allclose(posterior.states[i, :length], expected.states, atol=1e-10)
-            np.testing.assert_allclose(oracles.path_weight(model, scores, path, None), expected.best)
-            np.testing.assert_array_equal(best.ends[i, :length], np.diff(path, append=-1) != 0)
-            leaving += expected.states[:-1].sum(0)
-            stays += (expected.states - posterior.ends[i, :length]).sum(0)
-        np.testing.assert_allclose([moves.sum(1), moves.diagonal()], [leaving, stays], atol=1e-8)
-        assert (posterior.log_prob[3], posterior.states[3].any(), best.path[3].max()) == (0, False, -1)
 
 
 @pytest.mark.parametrize("rare", [1e-12, 1e-14, 1e-100])

@@ -8,12 +8,11 @@ import jax
 
 from jaxhmm.backends import tuning
 from jaxhmm.backends.cpu import Cpu
-from jaxhmm.backends.gpu import Gpu
+from jaxhmm.backends.gpu import Gpu, GpuKernel
 from jaxhmm.backends.job import Job, power_of_two
 from jaxhmm.backends.scan import Backend, padded_length
-from jaxhmm.backends.tiled.backend import Tiled
 
-Name = Literal["auto", "scan", "cpu", "gpu"] | Backend
+Name = Literal["auto", "scan", "cpu", "gpu", "gpu-kernel"] | Backend
 
 _spent: dict[Hashable, float] = collections.defaultdict(float)  # the plain scan's counted seconds, by kind of job
 _exact: set[tuple[int, int]] = set()  # the shapes that have been compiled without padding
@@ -28,10 +27,12 @@ class Request(NamedTuple):
 
 def request(backend: Name, *arrays: Any) -> Request:
     """The data lie where the first JAX array among `arrays` does, or else on the default device."""
-    if not isinstance(backend, Backend) and backend not in ("auto", "scan", "cpu", "gpu"):
-        raise ValueError(f'backend must be "auto", "scan", "cpu" or "gpu", got {backend!r}')
+    if not isinstance(backend, Backend) and backend not in ("auto", "scan", "cpu", "gpu", "gpu-kernel"):
+        raise ValueError(f'backend must be "auto", "scan", "cpu", "gpu" or "gpu-kernel", got {backend!r}')
     placed = (x for x in arrays if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer))
     device = next((next(iter(x.sharding.device_set)) for x in placed), jax.default_device.value)
+    if backend == "gpu-kernel" and getattr(device, "platform", device) != "cpu":
+        require_hopper(device if isinstance(device, jax.Device) else jax.devices(device)[0])
     return Request(backend, (getattr(device, "platform", device) or jax.default_backend()) == "cpu")
 
 
@@ -41,6 +42,8 @@ def tuned(asked: Request) -> Backend:
         return asked.backend
     if asked.backend == "scan":
         return Backend(asked.on_cpu)
+    if asked.backend == "gpu-kernel":
+        return GpuKernel()
     if asked.backend == "gpu" or (asked.backend == "auto" and not asked.on_cpu):
         return Gpu()
     # The rescaled scans may overflow where they do not vouch for a result, which JAX's debugging would report.
@@ -79,7 +82,7 @@ def borrows(job: Job, task: Hashable) -> bool:
 
 def plan(backend: Backend, job: Job, workers: int, exact: bool = True) -> tuple[int, int]:
     """The rows and the length of a job's pieces. They are padded, unless the job may be `exact` and `goes_unpadded`."""
-    if not (exact and isinstance(backend, Tiled) and goes_unpadded(job.rows, job.length)):
+    if not (exact and type(backend) is not Backend and goes_unpadded(job.rows, job.length)):
         job = job._replace(rows=power_of_two(job.rows), length=padded_length(job.length))
     return backend.plan(job, workers)
 
@@ -89,6 +92,16 @@ def goes_unpadded(rows: int, length: int) -> bool:
     if rows * length > tuning.LEAST_EXACT and len(_exact) < tuning.EXACT_SHAPES:
         _exact.add((rows, length))
     return (rows, length) in _exact
+
+
+def require_hopper(device: Any) -> None:
+    """Mosaic GPU supports no earlier card."""
+    capability = str(getattr(device, "compute_capability", ""))  # such as "9.0"; AMD's are such as "gfx942"
+    if device.platform != "cpu" and not (capability[:1].isdigit() and float(capability) >= 9):
+        raise ValueError(
+            f'backend="gpu-kernel" needs an NVIDIA card of compute capability 9.0 or later, such as an H100. '
+            f'This is a {device.device_kind}: use backend="gpu"'
+        )
 
 
 def _kind(task: Hashable, job: Job) -> Hashable:

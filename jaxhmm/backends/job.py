@@ -24,6 +24,11 @@ class Job(NamedTuple):
         """Of one sequence."""
         return max(self.length, 1) * self.states * self.width
 
+    @property
+    def kept(self) -> int:
+        """Numbers that the plain forward pass keeps of one sequence, for the backward pass."""
+        return self.length * self.states * max(self.states + max(self.longest, 1), self.width)
+
 
 def power_of_two(n: int) -> int:
     """The least that is at least `n`."""

@@ -15,7 +15,7 @@ from jaxhmm.backends.fusion import fuse
 from jaxhmm.backends.job import Job, power_of_two
 from jaxhmm.compiling import Effort
 from jaxhmm.engine import backward, filtering, forward, paths
-from jaxhmm.engine.lattice import Expected, Lattice
+from jaxhmm.engine.lattice import Expected, Lattice, Weights
 from jaxhmm.engine.results import Filter, Path, Viterbi
 
 Result = TypeVar("Result")
@@ -43,17 +43,16 @@ class Backend:
 
     def posterior(self, lattice: Lattice) -> Vouched[Expected]:
         found, exact = self._expect(lattice, counts=False)
-        return self._settled(Expected(*found[:3]), lattice), exact
+        return self._settled(Expected(*found[:3]), exact, lattice)
 
     def counts(self, lattice: Lattice) -> Vouched[Expected]:
         """All that a gradient needs. An HMM's `ends` are left out."""
         found, exact = self._expect(lattice, counts=True)
-        return self._settled(found._replace(ends=None) if lattice.weights.ending is None else found, lattice), exact
+        return self._settled(found._replace(ends=None) if lattice.weights.ending is None else found, exact, lattice)
 
     def everything(self, lattice: Lattice) -> Vouched[Expected]:
         """The three above by one plain scan, so that a small job compiles one program for them."""
-        found, exact = Backend._expect(self, lattice, counts=True)
-        return self._settled(found, lattice), exact
+        return self._settled(*Backend._expect(self, lattice, counts=True), lattice)
 
     def viterbi(self, lattice: Lattice) -> Vouched[Viterbi]:
         found, exact = self._viterbi(lattice)
@@ -64,14 +63,13 @@ class Backend:
         return Path(*_existing(found, lattice)[:2]), exact
 
     def filter(self, lattice: Lattice) -> Vouched[Filter[Array]]:
-        found = self._filter(lattice)
+        found, exact = self._filter(lattice)
         nothing = _settle(jnp.zeros_like(found.log_probs[:, 0]), lattice)
-        return found._replace(log_probs=found.log_probs + nothing[:, None]), _all(lattice)
+        return found._replace(log_probs=found.log_probs + nothing[:, None]), exact
 
     def smooth(self, lattice: Lattice, lag: int) -> Vouched[Array]:
-        lag = min(lag, lattice.scores.emissions.shape[1] - 1)
-        states = _each(functools.partial(filtering.smooth, lag=lag), lattice)
-        return states + _settle(jnp.zeros_like(states[:, 0, 0]), lattice)[:, None, None], _all(lattice)
+        states, exact = self._smooth(lattice, min(lag, lattice.scores.emissions.shape[1] - 1))
+        return states + _settle(jnp.zeros_like(states[:, 0, 0]), lattice)[:, None, None], exact
 
     def run(self, operation: Operation[Result], lattice: Lattice) -> Vouched[Result]:
         """One of the methods above."""
@@ -89,7 +87,7 @@ class Backend:
             )
             return 1, next(fitting, padded_length(job.length))
         length = padded_length(job.length)
-        stored = length * job.states * max(job.states + job.longest, job.width)
+        stored = job._replace(length=length).kept
         return min(power_of_two(job.rows), power_of_two(tuning.PLAIN_PIECE // stored)), length
 
     def effort(self, job: Job) -> Effort:
@@ -97,38 +95,39 @@ class Backend:
         return Effort.LEAST if job.rows * job.numbers <= tuning.LEAST_EFFORT else Effort.QUICK
 
     def _log_prob(self, lattice: Lattice) -> Vouched[Array]:
-        return self._scan(forward.log_prob, lattice), _all(lattice)
+        return self._scan(forward.log_prob, lattice)
 
     def _expect(self, lattice: Lattice, counts: bool) -> Vouched[Expected]:
-        return self._scan(backward.expect, lattice), _all(lattice)
+        return self._scan(backward.expect, lattice)
 
     def _viterbi(self, lattice: Lattice) -> Vouched[Viterbi]:
-        return self._scan(paths.viterbi, lattice), _all(lattice)
+        return self._scan(paths.viterbi, lattice)
 
     def _sample(self, lattice: Lattice) -> Vouched[Viterbi]:
-        return self._scan(paths.sample, lattice), _all(lattice)
+        return self._scan(paths.sample, lattice)
 
-    def _filter(self, lattice: Lattice) -> Filter[Array]:
+    def _filter(self, lattice: Lattice) -> Vouched[Filter[Array]]:
         return self._scan(filtering.filter, lattice)
 
-    def _scan(self, function: Callable[..., Result], lattice: Lattice) -> Result:
-        if not self.on_cpu:
-            return _each(function, lattice)
-        rows, size, _ = lattice.scores.emissions.shape
-        longest = size if lattice.lengths is None else lattice.lengths.max()
-        # `fuse` judges by a step's shapes whether XLA can make it one kernel, and cannot see those that `vmap` adds.
-        return _each(
-            functools.partial(function, scan=functools.partial(_scan_until, longest, size, rows == 1)), lattice
-        )
+    def _smooth(self, lattice: Lattice, lag: int) -> Vouched[Array]:
+        return vouched(each(functools.partial(filtering.smooth, lag=lag), lattice), lattice)
 
-    def _settled(self, found: Expected, lattice: Lattice) -> Expected:
+    def _scan(self, function: Callable[..., Result], lattice: Lattice) -> Vouched[Result]:
+        rows, size, _ = lattice.scores.emissions.shape
+        if self.on_cpu:
+            longest = size if lattice.lengths is None else lattice.lengths.max()
+            # `fuse` judges by a step's shapes whether it can be one kernel, and cannot see those that `vmap` adds.
+            function = functools.partial(function, scan=functools.partial(_scan_until, longest, size, rows == 1))
+        return vouched(each(function, lattice), lattice)
+
+    def _settled(self, found: Expected, exact: Array, lattice: Lattice) -> Vouched[Expected]:
         """An invalid sequence has NaN posteriors. A back end with a fallback leaves it to that, and saves a copy."""
         found = found._replace(log_prob=_settle(found.log_prob, lattice))
+        invalid = jnp.isnan(found.log_prob)
         if self.fallback(Job.of(lattice)) is not None:
-            return found
-        invalid = jnp.isnan(found.log_prob)[:, None, None]
-        states, ends = jax.tree.map(lambda x: jnp.where(invalid, jnp.nan, x), found[1:3])
-        return found._replace(states=states, ends=ends)
+            return found, exact & ~invalid
+        states, ends = jax.tree.map(lambda x: jnp.where(invalid[:, None, None], jnp.nan, x), found[1:3])
+        return found._replace(states=states, ends=ends), exact
 
 
 def padded_length(length: int) -> int:
@@ -137,15 +136,24 @@ def padded_length(length: int) -> int:
     return max(1, -(-length // step)) * step
 
 
-def _each(function: Callable[..., Result], lattice: Lattice) -> Result:
-    """`function(weights, scores, length)` for each sequence."""
+def each(function: Callable[..., Result], lattice: Lattice, at_once: int | None = None) -> Result:
+    """`function(weights, scores, length)` for each sequence: for all together, or for so many `at_once`."""
     weights, scores, lengths = lattice
     rows, size, _ = scores.emissions.shape
     lengths = jnp.full(rows, size, jnp.int32) if lengths is None else lengths
+
+    def one(own: Any) -> Result:
+        mine = (x[0] if y is None and x is not None else y for x, y in zip(weights, own[0], strict=True))
+        return function(Weights._make(mine), *own[1:])
+
+    own = jax.tree.map(lambda x: x if len(x) > 1 else None, weights), scores, lengths
     if rows == 1:
-        return jax.tree.map(lambda x: x[None], function(*jax.tree.map(lambda x: x[0], (weights, scores, lengths))))
-    axes = jax.tree.map(lambda x: 0 if len(x) > 1 else None, weights)
-    return jax.vmap(function, (axes, 0, 0))(jax.tree.map(lambda x: x if len(x) > 1 else x[0], weights), scores, lengths)
+        return jax.tree.map(lambda x: x[None], one(jax.tree.map(lambda x: x[0], own)))
+    if rows <= (at_once or rows):
+        return jax.vmap(one)(own)
+    assert at_once is not None
+    filled = jax.tree.map(lambda x: jnp.pad(x, [(0, -rows % at_once)] + [(0, 0)] * (x.ndim - 1)), own)
+    return jax.tree.map(lambda x: x[:rows], lax.map(one, filled, batch_size=at_once))
 
 
 def _scan_until(
@@ -174,8 +182,9 @@ def _scan_until(
     return lax.fori_loop(jnp.zeros_like(needed), needed, body, (carry, outputs))
 
 
-def _all(lattice: Lattice) -> Array:
-    return jnp.ones(lattice.scores.emissions.shape[0], bool)
+def vouched(result: Result, lattice: Lattice) -> Vouched[Result]:
+    """A result whose rows are all exact."""
+    return result, jnp.ones(lattice.scores.emissions.shape[0], bool)
 
 
 def _settle(total: Array, lattice: Lattice) -> Array:

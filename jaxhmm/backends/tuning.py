@@ -1,7 +1,5 @@
 """Every threshold of the back ends, with its reason. The times are from one core of an AMD EPYC with AVX-512."""
 
-import math
-
 from jaxhmm.backends.job import Job
 
 # Choosing a back end
@@ -39,7 +37,6 @@ LEAST_EFFORT = 2**15  # numbers up to which unoptimised machine code, at a third
 
 CPU_PIECE = 2**20  # positions times states: a piece's arrays then stay near the cache
 PLAIN_PIECE = 2**24  # numbers that the plain scan stores for a piece
-ACCELERATOR_PIECE = 2**27
 SMALLEST_PIECE = 2**15  # anything less is done before another thread could start on it
 
 # The CPU's kernels
@@ -52,6 +49,7 @@ PLAIN_RUN = 128  # steps of the plain scan in one kernel
 ROWS_PER_PASS = 8  # terms of a reduction that are added in one pass over memory
 WIDE_STATES, WIDE_ROWS = 32, 4  # from here on, a matrix library beats fused loops
 MOST_UNROLLED = 2000  # operations in a step of online EM that is rewritten entry by entry: about 3 states
+SHORTEST_SPAN = 64
 CPU_SPAN, CPU_SPAN_STATES = 2048, 4  # beyond that many states, vectors over states are as fast as spans
 
 
@@ -72,12 +70,33 @@ def cpu_spans(batch: int, length: int, states: int) -> int:
     return LANES * -(-length // (LANES * CPU_SPAN))
 
 
-# Accelerators. These are estimates: none has been measured.
+# Accelerators. These rest on counts of kernels and bytes for an H100: none has been measured on one.
 
-ACCELERATOR_WIDTH = 2**18  # numbers in a step that keep one busy
-SHORTEST_SPAN = 64
+GPU_PIECE = 2**29  # numbers that a forward pass may keep for the backward one
+GPU_WIDTH = 2**18  # numbers in a step that keep a card busy. Below that, a step costs its launches alone
+GPU_UNROLLED = 10  # positions in an iteration of a loop, which takes two or three launches of its own
+GPU_OVERLAP = 1024  # positions in which nearly every model forgets, if that is 16 durations or more
+KERNEL_STATES, KERNEL_LONGEST = 16, 64  # near these, a thread's share of a step outgrows its registers
 
 
-def accelerator_spans(batch: int, length: int, states: int) -> int:
-    count = min(ACCELERATOR_WIDTH // (batch * states**2), math.isqrt(length), length // SHORTEST_SPAN)
-    return count if count >= 8 else 1
+def gpu_rows(job: Job) -> int:
+    """How many sequences to take at once."""
+    pieces = -(-job.rows // max(GPU_PIECE // (job.kept if job.traces else job.numbers), 1))
+    return -(-job.rows // pieces)
+
+
+def doubles(job: Job) -> bool:
+    """Whether merging positions in pairs beats stepping through them."""
+    step = job.rows * job.states**2
+    return not job.longest and step <= GPU_WIDTH and 2 * step * job.length <= GPU_PIECE
+
+
+def gpu_spans(job: Job) -> int:
+    """Into how many overlapping spans to cut each sequence. Each is scanned twice, so fewer than 4 gain little."""
+    idle = GPU_WIDTH // (job.rows * job.states * max(job.longest, job.states))
+    count = min(idle, job.length // max(GPU_OVERLAP, 16 * job.longest))
+    return count if count >= 4 else 1
+
+
+def fits_a_kernel(job: Job) -> bool:
+    return job.states <= KERNEL_STATES and job.longest <= KERNEL_LONGEST and job.kept <= GPU_PIECE

@@ -7,20 +7,23 @@ on whole batches, from which constants have been folded away.
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.extend
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.interpreters import partial_eval
 
 ELEMENTWISE = {
     *("abs", "add", "add_any", "and", "atan2", "bessel_i0e", "bessel_i1e", "ceil", "convert_element_type", "cos"),
     *("digamma", "div", "eq", "erf", "exp", "exp2", "expm1", "floor", "ge", "gt", "integer_pow", "is_finite", "le"),
     *("lgamma", "log", "log1p", "logistic", "lt", "max", "min", "mul", "ne", "neg", "not", "or", "pow", "rem"),
-    *("round", "rsqrt", "select_n", "sign", "sin", "sqrt", "square", "stop_gradient", "sub", "tanh", "xor"),
+    *("round", "rsqrt", "select_n", "sign", "sin", "sqrt", "square", "sub", "tanh", "xor"),
 }
 REDUCTIONS = {
     "reduce_and": lax.bitwise_and,
@@ -49,6 +52,7 @@ MOVES: dict[str, Callable[..., Any]] = {
     ],
     "squeeze": lambda x, dimensions: x.squeeze(dimensions),
     "stack": lambda *x, axis: np.stack(x, axis),
+    "stop_gradient": lambda x: x,
     "transpose": lambda x, permutation: x.transpose(permutation),
 }
 
@@ -84,7 +88,7 @@ def unroll(function: Callable[..., Any]) -> Callable[..., Any]:
         shapes = _map_entries(lambda x: jax.ShapeDtypeStruct(x.shape, x.leaves[0].dtype), arguments)
         traced, outputs = jax.make_jaxpr(function, return_shape=True)(*shapes)
         entries = jax.tree.leaves(arguments, is_leaf=lambda x: isinstance(x, Entries))
-        results = _evaluate(traced, *(_objects(x.leaves).reshape(x.shape) for x in entries))
+        results = evaluate(traced, *(objects(x.leaves).reshape(x.shape) for x in entries))
         scattered = [Entries([jnp.asarray(entry) for entry in x.flat], x.shape) for x in results]
         return jax.tree.unflatten(jax.tree.structure(outputs), scattered)
 
@@ -105,8 +109,22 @@ def cost(jaxpr: Any) -> float:
     return total
 
 
-def _evaluate(closed: Any, *arguments: np.ndarray) -> list[np.ndarray]:
-    """Evaluate a closed jaxpr on NumPy arrays of objects, each entry of which is a JAX scalar or a NumPy one."""
+def with_constants_as_inputs(closed: Any) -> tuple[Any, list[Any]]:
+    """A closed jaxpr that takes, before its own inputs, just those of its constants that it needs; and those."""
+    opened = jax.make_jaxpr(lambda *x: jax.core.eval_jaxpr(closed.jaxpr, *x[:1], *x[1:]))(
+        closed.consts, *closed.in_avals
+    )
+    keep = [False] * len(closed.consts) + [True] * len(closed.in_avals)
+    jaxpr, used = partial_eval.dce_jaxpr(opened.jaxpr, [True] * len(closed.out_avals), keep)
+    return jax.extend.core.ClosedJaxpr(jaxpr, opened.consts), list(itertools.compress(closed.consts, used))
+
+
+def evaluate(closed: Any, *arguments: np.ndarray, each: Callable[..., np.ndarray] | None = None) -> list[np.ndarray]:
+    """Evaluate a closed jaxpr on NumPy arrays of objects, each entry of which is a JAX scalar or a NumPy one.
+
+    Entries of another kind need their own way to apply a function to `each`.
+    """
+    each = each or _each
     values = dict(
         zip((*closed.jaxpr.constvars, *closed.jaxpr.invars), (*map(_constants, closed.consts), *arguments), strict=True)
     )
@@ -117,24 +135,47 @@ def _evaluate(closed: Any, *arguments: np.ndarray) -> list[np.ndarray]:
     for equation in closed.jaxpr.eqns:
         name, options, operands = equation.primitive.name, equation.params, [read(x) for x in equation.invars]
         if name in CALLS:
-            results = _evaluate(options[CALLS[name]], *operands)
+            results = evaluate(options[CALLS[name]], *operands, each=each)
         elif name in MOVES:
             results = [MOVES[name](*operands, **options)]
         elif name in REDUCTIONS:
-            shape = equation.outvars[0].aval.shape
-            rows = np.moveaxis(operands[0], options["axes"], range(len(options["axes"]))).reshape(-1, *shape)
-            results = [
-                _each(
-                    lambda *x, name=name: functools.reduce(REDUCTIONS[name], x),
-                    *(rows[i, ...] for i in range(len(rows))),
-                )
-            ]
-        elif name == "select_n":
-            results = [_each(_select, *operands)]
+            results = operands
+            for gone, axis in enumerate(sorted(options["axes"])):
+                results = [each(functools.partial(_fold, REDUCTIONS[name]), *_rows(results[0], axis - gone))]
+        elif name == "argmax":
+            results = [each(_argmax, *_rows(operands[0], *options["axes"]))]
+        elif name == "cumsum":
+            sums = itertools.accumulate(_rows(operands[0], options["axis"]), functools.partial(each, lax.add))
+            results = [np.stack(list(sums), options["axis"])]
+        elif name == "dynamic_slice":
+            assert options["slice_sizes"] == (1,)
+            results = [each(_pick, operands[1], *_rows(operands[0], 0))[None]]
         else:
-            results = [_each(functools.partial(equation.primitive.bind, **options), *operands)]
+            bound = functools.partial(equation.primitive.bind, **options)
+            results = [each(_select if name == "select_n" else bound, *operands)]
         values.update(zip(equation.outvars, results, strict=True))
     return [read(x) for x in closed.jaxpr.outvars]
+
+
+def _rows(x: np.ndarray, axis: int) -> list[np.ndarray]:
+    return [np.moveaxis(x, axis, 0)[i, ...] for i in range(x.shape[axis])]
+
+
+def _fold(combine: Callable[..., Any], *terms: Any) -> Any:
+    return functools.reduce(combine, terms)
+
+
+def _argmax(best: Any, *others: Any) -> Any:
+    index = jnp.zeros(jnp.shape(best), jnp.int32)
+    for i, x in enumerate(others, 1):
+        index, best = jnp.where(x > best, i, index), lax.max(x, best)
+    return index
+
+
+def _pick(index: Any, picked: Any, *others: Any) -> Any:
+    for i, x in enumerate(others, 1):
+        picked = jnp.where(index >= i, x, picked)
+    return picked
 
 
 def _select(which: Any, *cases: Any) -> Any:
@@ -143,18 +184,18 @@ def _select(which: Any, *cases: Any) -> Any:
 
 def _each(function: Callable[..., Any], *operands: np.ndarray) -> np.ndarray:
     broadcast = np.broadcast_arrays(*operands)
-    return _objects([function(*entries) for entries in zip(*(x.flat for x in broadcast), strict=True)]).reshape(
+    return objects([function(*entries) for entries in zip(*(x.flat for x in broadcast), strict=True)]).reshape(
         broadcast[0].shape
     )
 
 
-def _objects(entries: list[Any]) -> np.ndarray:
+def objects(entries: list[Any]) -> np.ndarray:
     return np.fromiter(entries, object, len(entries))
 
 
 def _constants(array: Any) -> np.ndarray:
     array = np.asarray(array)
-    return _objects(list(array.flat)).reshape(array.shape)
+    return objects(list(array.flat)).reshape(array.shape)
 
 
 def _map_entries(function: Callable[[Entries], Any], tree: Any) -> Any:

@@ -53,9 +53,9 @@ def step(carry: tuple[Array, list[Any]], inputs: tuple[Position, Kernel]) -> Any
     """One position. The carry is g and the sums of the flows. In padding, g stays that of the last position."""
     (later, sums), (position, kernel) = carry, inputs
     now, flow = retreat(kernel, jnp.where(position.continues, later, 0))
+    sums = [None if term is None else total.add(term) for total, term in zip(sums, flow, strict=True)]
     now = jnp.where(position.continues, now, later)
     now = logspace.divide(now, now.sum())  # it sums to 1 already, but for a rounding that would build up
-    sums = [None if term is None else total.add(term) for total, term in zip(sums, flow, strict=True)]
 
     # In an HMM, only a move to another state ends a segment.
     ending = flow.moves if flow.ended is not None else jnp.where(jnp.eye(len(flow.moves), dtype=bool), 0, flow.moves)

@@ -12,8 +12,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.custom_batching import custom_vmap
 
+from jaxhmm.compiling import anywhere
 from jaxhmm.engine import logspace
 
 LONGEST_UNROLLED = 256
@@ -26,30 +26,19 @@ def cross(before: Array, emissions: Array, lengths: Array) -> Array:
     quick = _checked(before, emissions, lengths)
     unsure = jnp.isnan(quick)
     return lax.cond(
-        _anywhere(unsure), lambda: jnp.where(unsure, _in_logs(before, emissions, lengths), quick), lambda: quick
+        anywhere(unsure), lambda: jnp.where(unsure, _in_logs(before, emissions, lengths), quick), lambda: quick
     )
 
 
 @cross.defjvp
 def _cross_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
-    unsure = _anywhere(jnp.isnan(_checked(*lax.stop_gradient(primals))))
+    unsure = anywhere(jnp.isnan(_checked(*lax.stop_gradient(primals))))
     return jax.jvp(lambda *x: lax.cond(unsure, jax.checkpoint(_in_logs), jax.checkpoint(_plain), *x), primals, tangents)
 
 
 def cross_best(before: Array, emissions: Array, lengths: Array) -> Array:
     """Like `cross`, with the largest term in place of the sum. Its derivative picks one term, even in a tie."""
     return _in_logs(before, emissions, lengths, lambda a, b: jnp.where(a > b, a, b))
-
-
-@custom_vmap
-def _anywhere(flags: Array) -> Array:
-    """`any`, over the axes of a `vmap` too, so that a `cond` on it still runs only one branch."""
-    return flags.any()
-
-
-@_anywhere.def_vmap
-def _anywhere_mapped(size: int, mapped: list[bool], flags: Array) -> tuple[Array, bool]:
-    return _anywhere(flags), False
 
 
 def _horner(step: Callable[..., Any], empty: Any, before: Array, emissions: Array, lengths: Array, unroll: bool) -> Any:

@@ -162,5 +162,6 @@ def _sum_out(initial: Array, transitions: Array, empty: Array) -> tuple[Array, A
         return logspace.add(weights, weights[:, state, None] + repeats + onward[None]), None
 
     weights = jnp.concatenate([transitions, initial[None]])
-    weights, _ = lax.scan(jax.checkpoint(eliminate, prevent_cse=False), weights, jnp.arange(len(empty)))
+    # Two steps to an iteration can alternate between two buffers, where one would copy its own.
+    weights, _ = lax.scan(jax.checkpoint(eliminate, prevent_cse=False), weights, jnp.arange(len(empty)), unroll=2)
     return weights[-1], weights[:-1]

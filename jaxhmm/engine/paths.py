@@ -54,10 +54,10 @@ def _trace(weights: Weights, scores: Scores, length: Array, scan: Scan, add: Add
         """`left` counts the positions of the present segment that are still to be walked."""
         (after, left), (continues, (previous, lasted)) = carry, inputs
         ends = continues & (left == 0)
-        state = jnp.where(ends, previous[after], after)
+        state = jnp.where(ends, _at(previous, after), after)
         if lasted is None:
             return (state, left), (state, ~continues | (state != after))
-        left = jnp.where(continues, jnp.where(ends, lasted[state], left) - 1, left)
+        left = jnp.where(continues, jnp.where(ends, _at(lasted, state), left) - 1, left)
         return (state, left), (state, ~continues | ends)
 
     start = forward.start(weights), jnp.full(weights.initial.shape, rows, jnp.int32)
@@ -71,6 +71,10 @@ def _trace(weights: Weights, scores: Scores, length: Array, scan: Scan, add: Add
     _, (path, is_end) = scan(walk_back, last, (positions.continues, choices), reverse=True)
     inside = jnp.arange(len(path), dtype=length.dtype) < length
     return Viterbi(jnp.where(inside, path, -1), inside & is_end, scale.plus(total))
+
+
+def _at(row: Array, state: Array) -> Array:
+    return lax.dynamic_index_in_dim(row, state, keepdims=False, allow_negative_indices=False)
 
 
 def best(terms: Array) -> tuple[Array, Array]:

@@ -27,7 +27,11 @@ def blank_padding(batch: Batch) -> Batch:
     """The batch with its padding marked as missing."""
     if batch.lengths is None:
         return batch
-    padding = checks.in_padding(jnp.asarray(batch.lengths), batch.y.shape[1])
+    return blank(batch, checks.in_padding(jnp.asarray(batch.lengths), batch.y.shape[1]))
+
+
+def blank(batch: Batch, padding: Array) -> Batch:
+    """The batch with the positions of a (B, T) mask marked as missing."""
     y = jnp.where(padding.reshape(*padding.shape, *(1,) * (batch.y.ndim - 2)), jnp.nan, batch.y)
     inputs = None if batch.inputs is None else jnp.where(padding[..., None], 0, batch.inputs)
     allowed = None if batch.allowed is None else padding[..., None] | batch.allowed

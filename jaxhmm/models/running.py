@@ -147,7 +147,7 @@ def _traced(task: Task, asked: Request, model: Structure, options: Any, batch: B
     def whole(batch: Batch) -> Any:
         return task(Transformable(asked=asked), *_in_one_type(model, batch), *options)[0]
 
-    looped = task is tasks.infer and asked.on_cpu and asked.backend != "gpu"
+    looped = task is tasks.infer and asked.on_cpu and not isinstance(backends.tuned(asked), backends.Gpu)
     return pieces.in_turn(whole, batch, model.job(*batch.y.shape[:2])) if looped else whole(batch)
 
 

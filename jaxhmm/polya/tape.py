@@ -12,13 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxhmm import backends
 from jaxhmm.compiling import WIDE_VECTORS
 from jaxhmm.polya import bases
 from jaxhmm.polya.scorer import Scorer
 
 Item = TypeVar("Item")
 
-TILE, NETWORK_TILE = 2**14, 2**12  # a tile's intermediate arrays stay in a core's cache
+TILE, NETWORK_TILE = 2**14, 2**12  # a tile's intermediate arrays stay in a core's cache. A GPU takes a whole run
 RUN = 2**18  # bases in one call, so that threads seldom wait for the interpreter
 LENGTH = 2**19  # of a tape, which is one thread's share of the work at a time
 
@@ -33,8 +34,10 @@ def score(scorer: Scorer, codes: np.ndarray, whole: bool = False) -> np.ndarray:
     """The (T,) scores of (T,) codes. For `whole` see `Scorer`."""
     before, after = scorer.context
     padded = np.pad(codes, (before, after + -len(codes) % RUN), constant_values=bases.OUTSIDE)
+    on_cpu = backends.request("auto", *jax.tree.leaves(scorer)).on_cpu
+    tile = RUN if not on_cpu else NETWORK_TILE if scorer.network else TILE
     runs = [
-        _score(scorer, padded[i : i + before + RUN + after], min(len(codes) - i, RUN), whole)
+        _score(scorer, padded[i : i + before + RUN + after], min(len(codes) - i, RUN), whole, tile)
         for i in range(0, len(codes), RUN)
     ]
     return np.concatenate(runs)[: len(codes)]
@@ -63,10 +66,11 @@ def pack(items: Iterable[Item], size: Callable[[Item], int]) -> Iterator[list[It
 
 
 # Horner's rule waits on its last product, so twice the vector width is nearly twice the speed where a CPU has it.
-@jax.jit(compiler_options=WIDE_VECTORS)
-def _score(scorer: Scorer, codes: Array, length: Array, whole: Array) -> Array:
+@jax.jit(static_argnums=4, compiler_options=WIDE_VECTORS)
+def _score(scorer: Scorer, codes: Array, length: Array, whole: Array, tile: int) -> Array:
     """(RUN,), of which only the tiles that cover the first `length` are scored."""
-    tile = NETWORK_TILE if scorer.network else TILE
+    if tile == RUN:
+        return scorer(codes, whole)
 
     def one(i: Array, scores: Array) -> Array:
         own = lax.dynamic_slice_in_dim(codes, i * tile, tile + sum(scorer.context))

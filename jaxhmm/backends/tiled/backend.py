@@ -77,8 +77,9 @@ class Tiled(Backend, abc.ABC):
         return _path(found, total), self._vouch(total, exact, lattice)
 
     @broadcasting()
-    def _filter(self, lattice: Lattice) -> Filter[Array]:
-        return filtering.filter(self.loops, lattice)
+    def _filter(self, lattice: Lattice) -> Vouched[Filter[Array]]:
+        found = filtering.filter(self.loops, lattice)
+        return found, jnp.ones(len(found.log_probs), bool)
 
     def _rescaled_if_possible(self, scan: Callable[[bool], Any], lattice: Lattice) -> Any:
         """The proof that rescaled weights are exact covers neither varying transitions nor scored ends."""

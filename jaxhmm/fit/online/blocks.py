@@ -1,6 +1,7 @@
 """Online EM by blocks: a forward-backward pass over each, so that a sample costs O(K^2) rather than O(K^4)."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -68,10 +69,9 @@ def scan(
     chunk = Pending(rows, ahead[None] <= batch.lengths[:, None], jax.tree.map(jnp.transpose, plan))
     arrays, rest = eqx.partition(learners, eqx.is_array)
 
-    def one(arguments: Any) -> Any:
-        return _scan_one(rest, options, size, *arguments)
-
-    arrays, found = lax.map(one, (arrays, chunk, clock.phase, taken))
+    one, own = functools.partial(_scan_one, rest, options, size), (arrays, chunk, clock.phase, taken)
+    # Under `vmap` a block that is not full is learned from and then dropped, which a lone learner can skip.
+    arrays, found = jax.vmap(one)(*own) if len(taken) > 1 else lax.map(lambda x: one(*x), own)
     log_probs, laws = jax.tree.map(lambda x: x.swapaxes(1, 2).reshape(-1, x.shape[1], *x.shape[3:]), found[:2])
     history = found.history and eqx.combine(found.history, rest.model)
     return eqx.combine(arrays, rest), clock.after(taken, size), Steps(log_probs, laws, history)
@@ -90,10 +90,8 @@ def _scan_one(
     def block(arrays: Learner, inputs: Any) -> Any:
         (rows, active, plan), filled = inputs
         current, active = eqx.combine(arrays, rest), active.T
-        flat = rows.map_positions(lambda x: x.swapaxes(0, 1).reshape(-1, *x.shape[2:]))
-        used = active.reshape(-1, *(1,) * (flat.y.ndim - 1))
-        inputs = None if flat.inputs is None else jnp.where(active.reshape(-1, 1), flat.inputs, 0)
-        flat = Batch(jnp.where(used, flat.y, jnp.nan), inputs, flat.allowed | ~active.reshape(-1, 1))
+        flat = positions.blank(rows.map_positions(lambda x: x.swapaxes(0, 1)), ~active)
+        flat = flat.map_positions(lambda x: x.reshape(-1, *x.shape[2:]))
         scores = positions.flat_scores(current.model.emissions, flat).reshape(*active.shape, -1)
         impossible = (scores == -jnp.inf).all(-1)
         scores = jnp.where(impossible[..., None], 0, scores)
