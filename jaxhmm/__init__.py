@@ -21,15 +21,20 @@ if TYPE_CHECKING:
     from jaxhmm.fit import Batches as Batches
     from jaxhmm.fit import Fit as Fit
     from jaxhmm.fit import Prior as Prior
+    from jaxhmm.fit import Spline as Spline
+    from jaxhmm.fit import Summary as Summary
+    from jaxhmm.fit import Variance as Variance
     from jaxhmm.fit import aic as aic
     from jaxhmm.fit import bic as bic
     from jaxhmm.fit import fit_em as fit_em
     from jaxhmm.fit import fit_gradient as fit_gradient
+    from jaxhmm.fit import fit_laplace as fit_laplace
     from jaxhmm.fit import fit_online as fit_online
     from jaxhmm.fit import initialize as initialize
     from jaxhmm.fit import num_parameters as num_parameters
     from jaxhmm.fit import online as online
     from jaxhmm.fit import standard_errors as standard_errors
+    from jaxhmm.fit import summary as summary
     from jaxhmm.models import HMM as HMM
     from jaxhmm.models import HSMM as HSMM
     from jaxhmm.models import Counts as Counts
@@ -37,6 +42,8 @@ if TYPE_CHECKING:
     from jaxhmm.models import Sample as Sample
     from jaxhmm.models import pad as pad
     from jaxhmm.models import segments as segments
+    from jaxhmm.models.grouping import Sequences as Sequences
+    from jaxhmm.models.grouping import from_table as from_table
     from jaxhmm.parameters import parameter as parameter
     from jaxhmm.store import load as load
     from jaxhmm.store import save as save
@@ -51,17 +58,23 @@ _HOMES = {
         "Batches",
         "Fit",
         "Prior",
+        "Spline",
+        "Summary",
+        "Variance",
         "aic",
         "bic",
         "fit_em",
         "fit_gradient",
+        "fit_laplace",
         "fit_online",
         "initialize",
         "num_parameters",
         "online",
         "standard_errors",
+        "summary",
     ],
     "jaxhmm.models": ["Counts", "FilterState", "HMM", "HSMM", "Sample", "pad", "segments"],
+    "jaxhmm.models.grouping": ["Sequences", "from_table"],
     "jaxhmm.parameters": ["parameter"],
     "jaxhmm.store": ["load", "save"],
 }

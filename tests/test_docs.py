@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import jaxhmm as jh
+from jaxhmm.sklearn import HMMEstimator
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -23,6 +24,9 @@ METHODS = [
     "filter",
     "smooth",
     "forecast",
+    "forecast_observations",
+    "stationary_distribution",
+    "reordered",
     "sample",
     "sample_path",
     "expected_counts",
@@ -64,8 +68,12 @@ def public_callables():
     modules = jh, jh.durations, jh.emissions, jh.engine, jh.online, jh.transitions
     values = [getattr(module, name) for module in modules for name in module.__all__]
     values += [getattr(jh.plot, name) for name in ("states", "posterior", "durations", "history")]
-    values += [getattr(jh.HMM, name) for name in (*METHODS, "dynamics", "replace")] + [jh.store.extra]
-    made_for_users = jh.Fit, jh.online.State, jh.transitions.Stationary
+    values += [getattr(jh.HMM, name) for name in (*METHODS, "dynamics", "replace")] + [
+        jh.store.extra,
+        jh.Sequences.per_row,
+        HMMEstimator,
+    ]
+    made_for_users = jh.Fit, jh.Sequences, jh.Summary, jh.online.State, jh.transitions.Stationary
     return [
         x for x in values if callable(x) and not (inspect.isabstract(x) or hasattr(x, "_fields") or x in made_for_users)
     ]

@@ -21,7 +21,7 @@ LAYERS = [
     ["models"],
     ["fit"],
     ["schema"],
-    ["plot", "store"],
+    ["plot", "sklearn", "store"],
     ["__init__"],  # it imports each name when it is first used, so the applications can use the public interface
     ["ion", "polya"],
     ["cli"],

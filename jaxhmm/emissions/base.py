@@ -39,6 +39,10 @@ class Emission(Parameters):
     def sample(self, key: Array, states: Array, inputs: Array | None = None) -> Array:
         """One observation for each of the (N,) `states`."""
 
+    def sample_after(self, key: Array, states: Array, past: Array) -> Array:
+        """For a family with `lags`, one observation for each state, after its own `past` (N, lags, *event)."""
+        raise NotImplementedError(f"{type(self).__name__} has no `sample_after`, which forecasts of observations need")
+
     def statistics(self, y: Array, weights: Array, inputs: Array | None = None) -> Any:
         """Sufficient statistics, summed over N with (N, K) `weights`: any pytree of arrays."""
         raise NotImplementedError(f"{type(self).__name__} has no `statistics`, which EM needs; use fit_gradient")

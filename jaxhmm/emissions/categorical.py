@@ -183,6 +183,10 @@ class MarkovChain(Symbols):
     def log_prob(self, y: Array, inputs: Array | None = None) -> Array:
         return logspace.log(self.probs).reshape(self.num_states, -1).T[self._words(y)]
 
+    def sample_after(self, key: Array, states: Array, past: Array) -> Array:
+        rows = states * self.num_symbols**self.lags + self._words(jnp.pad(past, ((0, 0), (1, 0)))).astype(states.dtype)
+        return draw_symbols(key, self.probs.reshape(-1, self.num_symbols), rows)
+
     def sample(self, key: Array, states: Array, inputs: Array | None = None) -> Array:
         """The symbols before the first are drawn uniformly."""
         contexts, keys = self.num_symbols**self.lags, jax.random.split(key, len(states) + 1)

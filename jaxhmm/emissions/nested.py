@@ -117,6 +117,9 @@ class Shared(Nested):
     def sample(self, key: Array, states: Array, inputs: Array | None = None) -> Array:
         return self.family.sample(key, jnp.array(self.index, jnp.int32)[states], inputs)
 
+    def sample_after(self, key: Array, states: Array, past: Array) -> Array:
+        return self.family.sample_after(key, jnp.array(self.index, jnp.int32)[states], past)
+
     def statistics(self, y: Array, weights: Array, inputs: Array | None = None) -> Any:
         own = np.equal.outer(self.index, np.arange(self.family.num_states))
         return self.inner_totals(y, jnp.where(own[None], weights[..., None], 0).sum(1), inputs)

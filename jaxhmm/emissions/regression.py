@@ -181,6 +181,10 @@ class Autoregressive(Regressive):
         frame = Frame(*(jnp.tile(x.ravel(), self.lags) for x in observations))
         return frame if free.intercept is True else frame.about_zero()
 
+    def sample_after(self, key: Array, states: Array, past: Array) -> Array:
+        y = jax.vmap(self._predict)(states, past[:, ::-1].reshape(len(states), self.lags, -1)) + self.noise(key, states)
+        return y.reshape(len(states), *self.event_shape)
+
     def sample(self, key: Array, states: Array, inputs: Array | None = None) -> Array:
         """The observations before the first are zeros."""
 

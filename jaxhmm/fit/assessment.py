@@ -62,7 +62,7 @@ def standard_errors(
     values, objective = fitted(model, Objective(frozen, prior, build, penalty))
     with jax.enable_x64(True):
         curvature = curvature_of(values, objective, (y, lengths, inputs, allowed, backend, weights), progress_bar)
-        errors = curvature.errors(of)
+        _, errors = curvature.estimates(of)
     if objective.build is not None and (names := curvature.undetermined()):
         warnings.warn(describe_undetermined(names), stacklevel=2)
     return errors
@@ -112,7 +112,7 @@ def aic(
         >>> round(jh.aic(fit, y))
         45
     """
-    count, log_prob, _ = _measure(fit, y, lengths, inputs, allowed, "auto", weights)
+    count, log_prob, _ = measure(fit, (y, lengths, inputs, allowed, "auto", weights))
     return 2 * count - 2 * log_prob
 
 
@@ -139,13 +139,16 @@ def bic(
         >>> round(jh.bic(fit, y))
         45
     """
-    count, log_prob, observations = _measure(fit, y, lengths, inputs, allowed, "auto", weights)
+    count, log_prob, observations = measure(fit, (y, lengths, inputs, allowed, "auto", weights))
     return count * math.log(observations) - 2 * log_prob
 
 
-def _measure(fit: Fit[Any] | Model, *arguments: Any) -> tuple[float, float, float]:
+def measure(
+    fit: Fit[Any] | Model, data: tuple[Any, ...], curvature: Curvature | None = None
+) -> tuple[float, float, float]:
+    """The number of parameters, the log-likelihood, and the number of observations."""
     model, count = (fit.model, fit.num_parameters) if isinstance(fit, Fit) else (fit, num_parameters(fit))
-    dataset, total = Dataset(model, *arguments), 0.0
+    dataset, total = Dataset(model, *data), 0.0
     for given in dataset.groups():
         log_probs = np.ravel(sharding.to_host(running.run(tasks.infer, model, given, "auto", Backend.log_prob)))
         each = given if isinstance(given, list) else [given]
@@ -153,6 +156,7 @@ def _measure(fit: Fit[Any] | Model, *arguments: Any) -> tuple[float, float, floa
         total += float(np.sum(weights * np.where(weights > 0, log_probs, 0)))
     if isinstance(fit, Fit) and fit.objective is not None and fit.objective.penalty is not None:
         with jax.enable_x64(True):
-            return curvature_of(*fitted(fit, Objective()), arguments, None).effective_parameters, total, dataset.count
+            curvature = curvature or curvature_of(*fitted(fit, Objective()), data, None)
+        return curvature.effective_parameters, total, dataset.count
     assert count is not None
     return count, total, dataset.count

@@ -88,6 +88,13 @@ class Curvature:
         """n, less what the prior and the penalty take away: the trace of the covariance times their information."""
         return len(self.chosen) - float(np.sum(self.covariance * self.imposed))
 
+    def whitening(self, information: np.ndarray) -> np.ndarray:
+        """(offsets, n) steps along which this (n, n) information is 1, or less where it is next to none."""
+        curvatures, directions = np.linalg.eigh(information)
+        basis = np.zeros((len(flatten(self.chart.zeros())), len(self.chosen)))
+        basis[self.chosen] = directions / np.sqrt(np.maximum(curvatures, FLAT))[None]
+        return basis
+
     def undetermined(self) -> tuple[str, ...]:
         """The names of the parameters that can change, alone or together, with no change in the objective."""
         curvatures, directions = self._spectrum
@@ -95,8 +102,8 @@ class Curvature:
         names = entry_names(self.chart.origin)
         return tuple(names[i] for i in self.chosen[shares > 1e-4])
 
-    def errors(self, of: Callable[[Tree], Tree] | None = None) -> Tree:
-        """The standard errors of the parameters, or of a function of them, by the delta method."""
+    def estimates(self, of: Callable[[Tree], Tree] | None = None) -> tuple[Tree, Tree]:
+        """The parameters, or a function of them, and their standard errors by the delta method."""
         if not self.is_maximum:
             raise ValueError(
                 "the model is not at a maximum of the likelihood, where standard errors are defined; fit it further"
@@ -104,17 +111,19 @@ class Curvature:
         (curvatures, directions), zeros = self._spectrum, self.chart.zeros()
         flat = curvatures < FLAT
 
-        def quantities(free: Array) -> Tree:
+        def quantities(free: Array) -> tuple[Tree, Tree]:
             values = self.chart.values(unflatten(jnp.asarray(flatten(zeros)).at[self.chosen].set(free), zeros))
             with jax.numpy_dtype_promotion("standard"):
-                return eqx.filter(values if of is None else of(values), eqx.is_inexact_array)
+                found = eqx.filter(values if of is None else of(values), eqx.is_inexact_array)
+            return found, found
 
         def error(jacobian: np.ndarray) -> np.ndarray:
             squares = (jacobian @ directions) ** 2
             unbounded = squares[..., flat].sum(-1) > 1e-4 * squares.sum(-1)
             return np.where(unbounded, np.inf, np.sqrt((squares[..., ~flat] / curvatures[~flat]).sum(-1)))
 
-        return jax.tree.map(error, jax.device_get(jax.jit(jax.jacfwd(quantities))(np.zeros(len(self.chosen)))))
+        jacobians, values = jax.device_get(jax.jit(jax.jacfwd(quantities, has_aux=True))(np.zeros(len(self.chosen))))
+        return values, jax.tree.map(error, jacobians)
 
 
 def describe_undetermined(names: tuple[str, ...]) -> str:

@@ -15,7 +15,7 @@ from jaxhmm.backends import Name, Request
 from jaxhmm.backends.scan import Backend
 from jaxhmm.backends.transforms import Transformable
 from jaxhmm.compiling import Effort, compiled
-from jaxhmm.fit.summary import Summary
+from jaxhmm.fit.moments import Moments
 from jaxhmm.models import Model, pieces, running, sharding
 from jaxhmm.models.data import Batch
 from jaxhmm.models.pieces import Piece
@@ -90,11 +90,11 @@ class Dataset:
         _, own_lengths, types, of_y, of_inputs = zip(*found, strict=True)
         self.lengths, self.dtype = np.concatenate(own_lengths), np.result_type(*types)
         self.model = parameters.cast(model, self.dtype)
-        of_y = functools.reduce(Summary.merge, of_y)
+        of_y = functools.reduce(Moments.merge, of_y)
         self.spread = of_y.spread(self.dtype)
         self.frames = (
             of_y.frame(self.dtype),
-            of_inputs[0] and functools.reduce(Summary.merge, of_inputs).frame(self.dtype),
+            of_inputs[0] and functools.reduce(Moments.merge, of_inputs).frame(self.dtype),
         )
 
     def scope(self) -> Any:
@@ -195,7 +195,7 @@ class Dataset:
             return [x._replace(weights=np.asarray(w, x.y.dtype)) for x, w in zip(given, weights, strict=True)]
         return given._replace(weights=weights.reshape(batch).astype(given.y.dtype))
 
-    def _summarise(self, piece: Piece) -> tuple[float, np.ndarray, Any, Summary, Summary | None]:
+    def _summarise(self, piece: Piece) -> tuple[float, np.ndarray, Any, Moments, Moments | None]:
         batch = piece.batch
         rows, length = batch.y.shape[:2]
         lengths = np.full(rows, length) if batch.lengths is None else sharding.to_host(batch.lengths)
@@ -206,8 +206,8 @@ class Dataset:
         present = ~self.model.emissions.is_missing(batch.y) & within[(..., *(None,) * (batch.y.ndim - 2))]
         counts = sharding.to_host(present.any(tuple(range(2, present.ndim))).sum(1))
         count = int(counts.sum()) if batch.weights is None else float(counts @ sharding.to_host(batch.weights))
-        of_inputs = None if batch.inputs is None else Summary.of(batch.inputs, within[..., None])
-        return count, lengths[: len(piece.rows)], batch.y.dtype, Summary.of(batch.y, present), of_inputs
+        of_inputs = None if batch.inputs is None else Moments.of(batch.inputs, within[..., None])
+        return count, lengths[: len(piece.rows)], batch.y.dtype, Moments.of(batch.y, present), of_inputs
 
 
 def weighted(found: Rows, weights: Array | None) -> Rows:

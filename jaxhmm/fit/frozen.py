@@ -53,15 +53,17 @@ def free_mask(model: Any, frozen: Frozen, also: Iterable[str] = ()) -> Any:
     )
 
 
-def leaf_names(tree: Any) -> list[str]:
-    """The dotted name of each leaf. A bare array is called "parameters"."""
-    return [name or "parameters" for name in parameters.named(tree)]
+def leaf_names(tree: Any, bare: str = "parameters") -> list[str]:
+    """The dotted name of each leaf. A lone array is called `bare`."""
+    return [name or bare for name in parameters.named(tree)]
 
 
-def entry_names(tree: Any) -> list[str]:
+def entry_names(tree: Any, bare: str = "parameters") -> list[str]:
     """A name such as "transitions[0, 1]" for each entry of each float array."""
     arrays = [
-        (name, x) for name, x in zip(leaf_names(tree), jax.tree.leaves(tree), strict=True) if eqx.is_inexact_array(x)
+        (name, x)
+        for name, x in zip(leaf_names(tree, bare), jax.tree.leaves(tree), strict=True)
+        if eqx.is_inexact_array(x)
     ]
     return [f"{name}{list(index) or ''}" for name, x in arrays for index in np.ndindex(x.shape)]
 

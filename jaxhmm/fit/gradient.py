@@ -8,14 +8,14 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxhmm import checks, frames, parameters, precision
+from jaxhmm import checks, frames
 from jaxhmm.backends import Name
 from jaxhmm.checks import Numbers
 from jaxhmm.fit import lbfgs, restarts, seeds, stopping
 from jaxhmm.fit.coordinates import Chart, Point
 from jaxhmm.fit.curvature import Curvature, describe_undetermined
 from jaxhmm.fit.dataset import Batches, Dataset
-from jaxhmm.fit.frozen import Frozen, num_parameters
+from jaxhmm.fit.frozen import Frozen, independent
 from jaxhmm.fit.objective import Objective, Penalty, Tree, read_starts
 from jaxhmm.fit.prior import Prior
 from jaxhmm.fit.record import Record
@@ -92,6 +92,29 @@ def fit_gradient(
         raise TypeError(f"optimizer must be an optax optimiser, such as optax.adam(0.05), got {optimizer!r}")
     by_lbfgs = optimizer is None and not data.streamed and batch_size is None
 
+    def by_optax(chart: Chart, dataset: Dataset, record: Record) -> None:
+        from jaxhmm.fit import optimizers
+
+        optimizers.ascend(optimizer, chart, dataset, record, batch_size, seeds.generator(key))
+
+    climb = climber(objective, max_iterations, tolerance, progress_bar, None if by_lbfgs else by_optax)
+    # A line search compares likelihoods, which float32 rounds by more than the usual tolerance.
+    fit = restarts.best_fit(climb, starts, data, objective, in_float64=by_lbfgs and tolerance is not None)
+    if build is None or not fit.converged or fit.collapsed.any() or (fit.num_parameters or 0) > MOST_EXAMINED:
+        return fit
+    with (wide := data.in_float64).scope():
+        return examined(fit, Curvature.at(Chart.of(fit.parameters, wide, objective), wide, progress_bar))
+
+
+def climber(
+    objective: Objective,
+    max_iterations: int,
+    tolerance: float | None,
+    progress_bar: bool | None = False,
+    ascend: Callable[[Chart, Dataset, Record], None] | None = None,
+) -> Callable[[Tree, Dataset], Fit[Any]]:
+    """A function that fits from one start, by L-BFGS or by `ascend`."""
+
     def climb(start: Tree, dataset: Dataset) -> Fit[Any]:
         chart = Chart.of(start, dataset, objective)
 
@@ -102,34 +125,32 @@ def fit_gradient(
                 lbfgs.ascend(Chart.of(reached, wide, objective), wide, probe)
             return probe.best.total - probe.watch.log_probs[0]
 
-        record = Record(dataset, max_iterations, tolerance, progress_bar, None if by_lbfgs else left_at)
-        if by_lbfgs:
-            lbfgs.ascend(chart, dataset, record)
-        else:
-            from jaxhmm.fit import optimizers
+        record = Record(dataset, max_iterations, tolerance, progress_bar, left_at if ascend else None)
+        (ascend or lbfgs.ascend)(chart, dataset, record)
+        return concluded(chart, record, objective)
 
-            optimizers.ascend(optimizer, chart, dataset, record, batch_size, seeds.generator(key))
-        watch, unvisited = record.watch, record.best.weight < stopping.NO_WEIGHT
-        fitted, collapsed = jax.device_get(chart.at(record.best.offsets))
-        message, count = describe(record.failure or watch.reason(), unvisited, collapsed), num_parameters(start, frozen)
-        values = None if build is None else jax.device_get(chart.values_at(record.best.offsets))
-        fitted, log_probs = frames.release(fitted), np.array(watch.log_probs)
-        return Fit(fitted, log_probs, watch.converged, message, unvisited, collapsed, count, parameters=values)
-
-    # A line search compares likelihoods, which float32 rounds by more than the usual tolerance.
-    fit = restarts.best_fit(climb, starts, data, objective, in_float64=by_lbfgs and tolerance is not None)
-    if build is None:
-        return fit
-    if fit.converged and not fit.collapsed.any() and (fit.num_parameters or 0) <= MOST_EXAMINED:
-        fit = _examined(fit, data.in_float64, objective, progress_bar)
-    dtype = parameters.floats(fit.model)[0].dtype
-    return dataclasses.replace(fit, parameters=precision.narrowed(fit.parameters, dtype))
+    return climb
 
 
-def _examined(fit: Fit[Fitted], dataset: Dataset, objective: Objective, progress_bar: bool | None) -> Fit[Fitted]:
+def concluded(chart: Chart, record: Record, objective: Objective) -> Fit[Any]:
+    """The fit at the best point of a record."""
+    watch, offsets, unvisited = record.watch, record.best.offsets, record.best.weight < stopping.NO_WEIGHT
+    model, collapsed = jax.device_get(chart.at(offsets))
+    return Fit(
+        frames.release(model),
+        np.array(watch.log_probs),
+        watch.converged,
+        describe(record.failure or watch.reason(), unvisited, collapsed),
+        unvisited,
+        collapsed,
+        sum(int(mask.sum()) for mask in independent(chart.origin, chart.free)),
+        parameters=None if chart.build is None else jax.device_get(chart.values_at(offsets)),
+        objective=objective,
+    )
+
+
+def examined(fit: Fit[Fitted], curvature: Curvature) -> Fit[Fitted]:
     """The fit, with a note of what its curvature shows to be amiss."""
-    with dataset.scope():
-        curvature = Curvature.at(Chart.of(fit.parameters, dataset, objective), dataset, progress_bar)
     if not curvature.is_maximum:
         message = "stopped at a saddle point, not a maximum; start from states that differ"
         return dataclasses.replace(fit, converged=False, message=message)

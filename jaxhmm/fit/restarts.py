@@ -62,8 +62,10 @@ def best_fit(
     reached = np.array([-np.inf if fit is None else fit.log_probs[-1] for fit in fits])
     best = max(filter(None, fits), key=lambda fit: (not fit.collapsed.any(), fit.log_probs.max()))
     model = best.model if parameters.floats(best.model)[0].dtype == dataset.dtype else precision.with_room(best.model)
+    model = precision.narrowed(model, dataset.dtype)
+    values = precision.narrowed(best.parameters, parameters.floats(model)[0].dtype)
     return dataclasses.replace(
-        best, model=precision.narrowed(model, dataset.dtype), restarts=reached, objective=objective
+        best, model=model, parameters=values, restarts=reached, objective=best.objective or objective
     )
 
 

@@ -1,6 +1,6 @@
 """What a fitter returns."""
 
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import equinox as eqx
 import numpy as np
@@ -10,6 +10,20 @@ from jaxhmm.fit.objective import Objective, Tree
 from jaxhmm.models import Model
 
 Fitted = TypeVar("Fitted", bound=Model)
+
+
+class Variance(NamedTuple):
+    """The variance of a `random` parameter of `fit_laplace`.
+
+    Attributes:
+        estimate: (...) where its approximate likelihood is highest.
+        lower: (...) the start of a 95% profile likelihood interval; 0 if the data need no such variation.
+        upper: (...) its end.
+    """
+
+    estimate: np.ndarray
+    lower: np.ndarray
+    upper: np.ndarray
 
 
 class Fit(eqx.Module, Generic[Fitted]):
@@ -29,6 +43,7 @@ class Fit(eqx.Module, Generic[Fitted]):
         history: For online EM, on request: the parameters as a stack of models, over time.
         parameters: With `build`, the fitted parameters, in the structure of the start.
         undetermined: With `build`, the names of those that the data do not determine.
+        variances: From `fit_laplace`, a `Variance` for the name of each random parameter.
         objective: What was frozen, and the prior, `build` and `penalty`, for `standard_errors` and `aic`.
     """
 
@@ -44,6 +59,7 @@ class Fit(eqx.Module, Generic[Fitted]):
     restarts: np.ndarray | None = None
     parameters: Tree = None
     undetermined: tuple[str, ...] = eqx.field(default=(), static=True)
+    variances: dict[str, Variance] | None = None
     objective: Objective | None = eqx.field(default=None, static=True)
 
     def __repr__(self) -> str:

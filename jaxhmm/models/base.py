@@ -1,7 +1,7 @@
 """What HMMs and HSMMs share: their methods."""
 
 import math
-from typing import Any, overload
+from typing import Any, Self, overload
 
 import jax
 import numpy as np
@@ -13,7 +13,7 @@ from jaxhmm.backends.scan import Backend
 from jaxhmm.checks import Numbers
 from jaxhmm.compiling import compiled, is_eager
 from jaxhmm.engine.results import Filter, Path, Posterior, Viterbi
-from jaxhmm.models import reading, running, tasks
+from jaxhmm.models import ordering, outlook, reading, running, tasks
 from jaxhmm.models.data import Batch
 from jaxhmm.models.results import Counts, FilterState, Sample, Sequences, for_each_sequence
 from jaxhmm.models.structure import Structure
@@ -209,6 +209,65 @@ class Model(Structure):
         if isinstance(state, list):
             return [x.states for x in self.filter([unknown(x) for x in state], **options)]
         return self.filter(unknown(state), **options).states
+
+    def forecast_observations(
+        self, key: Array, state: FilterState, steps: int, *, samples: int = 1000, inputs: Numbers | None = None
+    ) -> np.ndarray:
+        """Draws of the next observations. Their mean is a forecast, and their quantiles are its intervals.
+
+        Each draw is one whole future, so sums and maxima over its steps have the right distribution too.
+
+        Args:
+            key: A JAX random key.
+            state: The `.state` of `filter`, for one sequence or for a padded batch.
+            steps: How many positions.
+            samples: How many futures.
+            inputs: (..., steps, P) their covariates.
+
+        Returns:
+            (samples, ..., steps, *event) floats, which are NaN after the process has ended.
+
+        Example:
+            >>> model = jh.HMM([0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]], jh.emissions.Poisson([1.0, 9.0]))
+            >>> futures = model.forecast_observations(jax.random.key(0), model.filter([0, 1, 8]).state, 5)
+            >>> np.quantile(futures, [0.05, 0.95], axis=0).shape
+            (2, 5)
+        """
+        checks.count("steps", steps, least=1)
+        checks.count("samples", samples, least=1)
+        return outlook.draws(self, self.filter, key, state, steps, samples, inputs)
+
+    def stationary_distribution(self, inputs: Numbers | None = None) -> Array:
+        """The share of its time that the process spends in each state, in the long run. It can be differentiated.
+
+        Args:
+            inputs: (..., P) for transitions with covariates. Each row gives the distribution if it held for ever.
+
+        Returns:
+            (..., K).
+
+        Example:
+            >>> model = jh.HMM([0.5, 0.5], [[0.9, 0.1], [0.3, 0.7]], jh.emissions.Poisson([1.0, 9.0]))
+            >>> [round(x, 2) for x in model.stationary_distribution().tolist()]
+            [0.75, 0.25]
+        """
+        return outlook.stationary_distribution(self, inputs)
+
+    def reordered(self, order: Numbers) -> Self:
+        """The same model with its states numbered anew. A family of your own needs a method of this name too.
+
+        Args:
+            order: (K,) the old number of each new state, as `np.argsort` gives it.
+
+        Returns:
+            A model that gives all data the same likelihood.
+
+        Example:
+            >>> model = jh.HMM([0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]], jh.emissions.Poisson([9.0, 1.0]))
+            >>> model.reordered(np.argsort(model.emissions.rate)).emissions.rate.tolist()
+            [1.0, 9.0]
+        """
+        return ordering.reordered(self, order)
 
     @overload
     def sample_path(

@@ -10,7 +10,7 @@ from jaxhmm.frames import Frame
 from jaxhmm.models import sharding
 
 
-class Summary(NamedTuple):
+class Moments(NamedTuple):
     """Of each coordinate of some values."""
 
     count: Any
@@ -20,7 +20,7 @@ class Summary(NamedTuple):
     high: Any
 
     @classmethod
-    def of(cls, values: Any, present: Any) -> "Summary":
+    def of(cls, values: Any, present: Any) -> "Moments":
         """`values` are (B, T, ...)."""
         arrays, axes = checks.namespace(values), (0, 1)
         wide = np.float64 if arrays is np else values.dtype
@@ -32,12 +32,12 @@ class Summary(NamedTuple):
         low, high = values.min(axes, initial=np.inf, **where), values.max(axes, initial=-np.inf, **where)
         return cls(*(np.asarray(x, float) for x in sharding.to_host((count, mean, squares, low, high))))
 
-    def merge(self, other: "Summary") -> "Summary":
+    def merge(self, other: "Moments") -> "Moments":
         count = self.count + other.count
         step, share = other.mean - self.mean, other.count / np.maximum(count, 1)
         squares = self.squares + other.squares + step**2 * self.count * share
         low, high = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
-        return Summary(count, self.mean + step * share, squares, low, high)
+        return Moments(count, self.mean + step * share, squares, low, high)
 
     def frame(self, dtype: Any) -> Frame:
         radius = np.maximum(self.high - self.mean, self.mean - self.low)
