@@ -50,11 +50,10 @@ def test_groups_that_do_not_differ_have_a_variance_of_zero(rng):
     assert upper == pytest.approx(4 / SIZE * np.expm1(stats.chi2.ppf(0.95, 1) / (GROUPS - 1)), rel=0.01)
 
 
-@pytest.mark.optimised
 def test_a_random_effect_and_a_smooth_in_a_hidden_chain_are_recovered(rng):
-    animals, length, deviation = 16, 256, 0.7
+    animals, length, deviation = 12, 250, 0.7
     hour = np.tile(np.arange(length) % 24.0, (animals, 1))
-    spline, grid = jh.Spline(hour, size=7, period=24), np.arange(24.0)
+    spline, grid = jh.Spline(hour, size=5, period=24), np.arange(24.0)
     inputs = np.concatenate([spline(hour), np.tile(np.eye(animals)[:, None], (1, length, 1))], -1)
 
     def curve(hour):
@@ -73,11 +72,13 @@ def test_a_random_effect_and_a_smooth_in_a_hidden_chain_are_recovered(rng):
 
     start = {
         "leave": [-1, -1],
-        "hour": np.zeros(7),
+        "hour": np.zeros(5),
         "animal": np.zeros(animals),
         "counts": jh.emissions.Poisson([2, 5]),
     }
-    fit = jh.fit_laplace(start, y, inputs=inputs, build=build, random={"animal": None, "hour": spline.penalty})
+    fit = jh.fit_laplace(
+        start, y, inputs=inputs, build=build, random={"animal": None, "hour": spline.penalty}, tolerance=0.01
+    )
     variance = fit.variances["animal"]
     assert fit.converged
     assert 0.1 < variance.lower < deviation**2 < variance.upper < 2

@@ -142,6 +142,19 @@ def test_reordering_renames_the_states(rng):
         MODEL.reordered([1, 1])
 
 
+def test_automatic_fits_come_in_one_order():
+    y = MODEL.sample(KEY, 300).observations
+    template = jh.emissions.Poisson([3.0, 3.0])
+    for seed in range(3):
+        starts = jh.initialize(jax.random.key(seed), y, states=2, emissions=template, restarts=2)
+        assert starts[0].emissions.rate[0] < starts[0].emissions.rate[1]
+    starts[:] = [starts[0].reordered([1, 0])]
+    fit, own = jh.fit_em(starts, y), jh.fit_em(list(starts), y)
+    assert own.model.emissions.rate[0] > 5
+    np.testing.assert_allclose(fit.model.transitions, own.model.transitions[::-1, ::-1])
+    assert jh.fit_em(starts, y, frozen={"emissions.rate": np.array([True, False])}).model.emissions.rate[0] > 5
+
+
 def test_the_estimator_takes_hmmlearns_arguments():
     states, y = map(np.asarray, MODEL.sample(KEY, 300))
     X, lengths = y[:, None], [100, 200]

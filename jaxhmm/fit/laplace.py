@@ -23,6 +23,7 @@ from jaxhmm.fit.record import Record
 from jaxhmm.fit.result import Fit, Fitted, Variance
 
 INNER_ITERATIONS = 1000
+USUAL_PASSES = 500  # over the data in all the rounds, which is how much compiling the fit is worth
 STRIDE = 4.0  # the most that the logarithm of a variance moves in one round
 
 
@@ -85,7 +86,7 @@ def fit_laplace(
         for _ in progress.track(range(max_iterations), max_iterations, "variances", progress_bar):
             penalised = dataclasses.replace(objective, penalty=units.penalty(logs, objective.penalty))
             chart = dataclasses.replace(chart, penalty=penalised.penalty)
-            record = Record(dataset, INNER_ITERATIONS, tolerance, False)
+            record = Record(dataset, INNER_ITERATIONS, tolerance, False, later=USUAL_PASSES)
             lbfgs.ascend(chart, dataset, record, basis)
             fit = gradient.concluded(chart, record, penalised)
             chart = dataclasses.replace(chart, origin=fit.parameters)

@@ -12,7 +12,7 @@ def ascend(chart: Chart, dataset: Dataset, record: Record, basis: np.ndarray | N
     """A `basis` (offsets, n) in which the curvature is about 1 in every direction makes for a short search."""
     from scipy.optimize import minimize
 
-    latest = chart.evaluate(chart.zeros(), dataset)
+    latest = chart.evaluate(chart.zeros(), dataset, record.foreseen())
     done, wall = record.is_done(latest), ""
 
     def loss(position: np.ndarray) -> tuple[float, np.ndarray]:

@@ -22,12 +22,16 @@ class Record:
         tolerance: float | None,
         progress_bar: bool | None,
         left_at: Callable[[Point], float] | None = None,
+        later: int = 0,
     ):
-        """`left_at` measures the nats left to gain from a point, for an optimiser whose stalling does not show that."""
+        """`left_at` measures the nats left to gain from a point, for an optimiser whose stalling does not show that.
+
+        `later` is how many passes over the data are foreseen after this fit.
+        """
         self.watch, self.limit = stopping.Watch(dataset.count, dataset.dtype, tolerance), max_iterations
         self.failure: str | None = None
         self._ticks = progress.track(range(max_iterations), max_iterations, "gradient ascent", progress_bar)
-        self._left_at, self._next_measured = left_at, 0
+        self._left_at, self._next_measured, self._later = left_at, 0, later
 
     def is_done(self, point: Point) -> bool:
         """Note an iteration that starts at `point`."""
@@ -49,4 +53,4 @@ class Record:
     def foreseen(self) -> int:
         """A gradient fit gives no sign of how long it has to go, so it is taken to be half way."""
         done = len(self.watch.log_probs)
-        return self.limit - done if self.watch.tolerance is None else done
+        return self._later + (self.limit - done if self.watch.tolerance is None else done)

@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxhmm import frames, parameters, precision
 from jaxhmm.engine.dynamics import MAX_DURATION
-from jaxhmm.fit import steps
+from jaxhmm.fit import numbering, steps
 from jaxhmm.fit.dataset import Dataset, Impossible
 from jaxhmm.fit.frozen import Frozen, free_mask
 from jaxhmm.fit.objective import Objective, Tree
@@ -35,7 +35,7 @@ def check_starts(model: Model | Sequence[Model]) -> list[Model]:
     layouts = {(jax.tree.structure(start), *map(np.shape, jax.tree.leaves(start))) for start in starts}
     if len(layouts) > 1:
         raise ValueError("the models in a list must have the same families and shapes")
-    return starts
+    return numbering.Unnumbered(starts) if isinstance(model, numbering.Unnumbered) else starts
 
 
 def best_fit(
@@ -61,7 +61,10 @@ def best_fit(
             fits.append(None)
     reached = np.array([-np.inf if fit is None else fit.log_probs[-1] for fit in fits])
     best = max(filter(None, fits), key=lambda fit: (not fit.collapsed.any(), fit.log_probs.max()))
-    model = best.model if parameters.floats(best.model)[0].dtype == dataset.dtype else precision.with_room(best.model)
+    is_wider = parameters.floats(best.model)[0].dtype != dataset.dtype
+    if isinstance(starts, numbering.Unnumbered):
+        best = numbering.in_order(best, dataset.in_float64 if is_wider else dataset, objective)
+    model = precision.with_room(best.model) if is_wider else best.model
     model = precision.narrowed(model, dataset.dtype)
     values = precision.narrowed(best.parameters, parameters.floats(model)[0].dtype)
     return dataclasses.replace(

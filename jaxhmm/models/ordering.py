@@ -2,12 +2,12 @@
 
 import dataclasses
 import itertools
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxhmm import checks, durations, emissions, parameters, transitions
 from jaxhmm.checks import Numbers
@@ -63,7 +63,7 @@ def _field(family: Any, field: dataclasses.Field[Any], index: np.ndarray) -> Any
         is_listed = isinstance(family, durations.Duration) and isinstance(value, tuple) and len(value) > 1
         return tuple(value[k] for k in index) if is_listed else value
     if isinstance(family, emissions.Emission) and eqx.is_array(value):
-        is_per_state = getattr(family.for_states(jnp.ones(family.num_states, bool)), field.name).ndim
+        is_per_state = getattr(family.for_states(cast(Array, np.ones(family.num_states, bool))), field.name).ndim
         return value[index] if is_per_state else value
 
     def take(x: Any) -> Any:

@@ -12,7 +12,7 @@ from jaxhmm.checks import Numbers
 from jaxhmm.durations import Duration
 from jaxhmm.emissions import Emission
 from jaxhmm.emissions.base import Recipe
-from jaxhmm.fit import seeds
+from jaxhmm.fit import numbering, seeds
 from jaxhmm.fit.starts import race, stays, templates
 from jaxhmm.models import HMM, Model
 
@@ -98,11 +98,13 @@ def initialize(
     uniform = np.full(states, 1 / states)
     template = HMM(uniform, np.tile(uniform, (states, 1)), templates.family(emissions, states, y, lengths, inputs))
     data = race.joined(template, template.read(y, lengths, inputs, allowed))
-    ordered = allowed is None and not isinstance(emissions, Emission)
+    ordered = allowed is None and numbering.is_exchangeable(template)
     found, path = race.run(template, data, seeds.generator(key), restarts or 1, ordered, backend)
 
     initial: Any = "stationary" if stationary else uniform.astype(data.y.dtype)
     models: list[Model] = [precision.narrowed(x, data.y.dtype).replace(initial=initial) for x in found]
     if durations is not None:
         models = stays.with_durations(models, path, durations, max_duration)
+    if restarts and ordered and not isinstance(durations, Duration):
+        return numbering.Unnumbered(models)
     return models if restarts else models[0]

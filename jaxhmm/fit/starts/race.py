@@ -8,7 +8,6 @@ import numpy as np
 
 from jaxhmm import checks, frames, parameters
 from jaxhmm.backends import Name
-from jaxhmm.fit.starts.candidates import Guess
 from jaxhmm.fit.starts.course import FEWEST_ITERATIONS, Course, dataset_of, jittered
 from jaxhmm.models import Model, sharding
 from jaxhmm.models.data import Batch
@@ -62,12 +61,11 @@ def run(
             leader = course.race(late, leader, HOPELESS)
         winner, (posterior, _) = leader.model, course.look(leader.model)
         order = np.argsort(course.first @ posterior / np.maximum(posterior.sum(0), 1e-30), kind="stable")
-        if ordered and not course.latent and (np.diff(order) < 0).any():
-            moves = np.asarray(leader.totals.counts.log_transitions)[np.ix_(order, order)]
-            winner, posterior = course.fitted(Guess(posterior[:, order], moves), softened=False), posterior[:, order]
         others = itertools.chain.from_iterable(course.guesser.varied() for _ in itertools.count())
-        models = [winner, *map(course.fitted, itertools.islice(others, 1, count))]
-        return list(map(course.finished, models)), posterior.argmax(1)
+        models = list(map(course.finished, [winner, *map(course.fitted, itertools.islice(others, 1, count))]))
+        if ordered:
+            models[0], posterior = jax.device_get(models[0]).reordered(order), posterior[:, order]
+        return models, posterior.argmax(1)
 
 
 def _unfitted(template: Model, data: Batch, rng: np.random.Generator, count: int, backend: Name) -> list[Model]:
