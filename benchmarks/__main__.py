@@ -7,6 +7,8 @@ from benchmarks.timing import describe_machine
 
 NAMES = ["first_answer", "starts", "stays", "hmm", "hsmm", "online", "features", "breadth", "scale", "polya", "ion"]
 
+NAMES += ["fitting", "coverage"]
+
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(NAMES):
         sys.exit(f"there is no benchmark {unknown.pop()!r}; choose from {', '.join(NAMES)}")

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -35,10 +36,7 @@ def is_exchangeable(template: Model) -> bool:
     if not all(map(ordering.can_reorder, parameters.parts(template))):
         return False
     template = jax.device_get(template)
-    turned = template.reordered(np.roll(np.arange(template.num_states), 1))
-    return jax.tree.structure(turned) == jax.tree.structure(template) and all(
-        map(np.array_equal, jax.tree.leaves(turned), jax.tree.leaves(template))
-    )
+    return bool(eqx.tree_equal(template, template.reordered(np.roll(np.arange(template.num_states), 1))))
 
 
 def in_order(fit: Fit[Any], dataset: Dataset, objective: Objective) -> Fit[Any]:
@@ -54,8 +52,8 @@ def in_order(fit: Fit[Any], dataset: Dataset, objective: Objective) -> Fit[Any]:
         return fit
     unvisited, collapsed = fit.unvisited[order], fit.collapsed[order]
     reason = fit.message.removesuffix(describe("", fit.unvisited, fit.collapsed))
-    changes = {"unvisited": unvisited, "collapsed": collapsed, "message": describe(reason, unvisited, collapsed)}
-    return dataclasses.replace(fit, model=jax.device_get(fit.model).reordered(order), **changes)
+    model, message = jax.device_get(fit.model).reordered(order), describe(reason, unvisited, collapsed)
+    return dataclasses.replace(fit, model=model, message=message, unvisited=unvisited, collapsed=collapsed)
 
 
 @compiled
