@@ -89,6 +89,8 @@ def test_stationary_distributions():
     x = np.array([-1.0, 0.0, 2.0])
     out, back = special.expit(-2 + 1.5 * x), special.expit(-1)
     np.testing.assert_allclose(varying.stationary_distribution(x[:, None])[:, 1], out / (out + back))
+    continuous = MODEL.replace(transitions=jh.transitions.Rates([[0, 1e-15], [4e-15, 0]]))
+    np.testing.assert_allclose(continuous.stationary_distribution(), [0.8, 0.2])
     for model, message in [
         (varying, "need inputs"),
         (MODEL.replace(transitions=np.eye(2)), "never lead to each other"),
@@ -125,6 +127,7 @@ def test_reordering_renames_the_states(rng):
     emissions = e.Product(
         [
             e.Shared(e.Gaussian([0.0, 1.0], 2.0), [0, 1, 1]),
+            e.Linked(e.Gaussian([0.0, 1.0, 2.0], 2.0), {"mean": rng.normal(size=(3, 1))}),
             e.Mixture(rng.dirichlet([1, 1], 3), e.Gaussian(rng.normal(size=6), 1.0)),
             e.MultivariateGaussian(rng.normal(size=(3, 3)), np.diag([1.0, 2.0, 3.0])),
         ]
@@ -132,7 +135,7 @@ def test_reordering_renames_the_states(rng):
     durations = d.Mixed([d.Poisson([1.0, 2.0], max_duration=[3, 4]), d.Uniform([1], [2])])
     possible = [[0, 1, 1], [1, 0, 0], [1, 1, 1]]
     moves = jh.transitions.Logistic(rng.normal(size=(3, 3)), rng.normal(size=(3, 3, 1)), possible)
-    y, inputs = rng.normal(size=(9, 5)), rng.normal(size=(9, 1))
+    y, inputs = rng.normal(size=(9, 6)), rng.normal(size=(9, 1))
     model = jh.HSMM([0.2, 0.3, 0.5], moves, durations, emissions, final=[1, 0, 2])
     before, after = (x.posterior(y, inputs=inputs) for x in (model, model.reordered(order)))
     assert after.log_prob == pytest.approx(before.log_prob)

@@ -212,27 +212,28 @@ def _values_at(chart: Chart, offsets: Any) -> Tree:
 @compiled
 def _sensitivity(chart: Chart, offsets: Any, probe: list[Array]) -> tuple[Any, Array]:
     """The gradient of `probe` times the built model's parameters in natural units, and the largest plain unit."""
-    model = chart.model(offsets)[0]
-    framed = frames.anchor(model, free_mask(model, ()), *chart.extents)[0]
     plain = [jnp.ones((), chart.dtype)]
+
+    def framed(offsets: Any) -> Model:
+        model = chart.model(offsets)[0]
+        return frames.anchor(model, free_mask(model, ()), *chart.extents)[0]
+
+    def arrays(model: Model) -> list[Array]:
+        leaves = jax.tree.leaves(model, is_leaf=lambda x: isinstance(x, Frame))
+        return [jnp.asarray(x) for x in leaves if eqx.is_inexact_array(x)]
 
     def natural_step(rule: Constraint, unit: Any, value: Array) -> Array:
         if isinstance(rule, PositiveDefinite):
             deviation = value.diagonal(0, -2, -1) ** 0.5
             return deviation[..., None] * deviation[..., None, :]
-        if not isinstance(rule, Positive):
-            plain.append(jnp.max(jnp.asarray(unit, chart.dtype), initial=0))
-        return unit * (jnp.asarray(value) if isinstance(rule, Positive) else jnp.ones_like(value))
+        if isinstance(rule, Positive):
+            return unit * jnp.asarray(value)
+        plain.append(jnp.max(jnp.asarray(unit, chart.dtype), initial=0))
+        return unit * jnp.ones_like(value)
 
-    found = parameters.map_with_units(natural_step, framed)
-    steps = parameters.floats(
-        eqx.filter(found, lambda x: not isinstance(x, Frame), is_leaf=lambda x: isinstance(x, Frame))
-    )
-    weights = [
-        jnp.where(step > jnp.finfo(x.dtype).tiny ** 0.9, x / step, 0) for x, step in zip(probe, steps, strict=True)
-    ]
-    _, pull = jax.vjp(lambda offsets: list(map(jnp.asarray, parameters.floats(chart.model(offsets)[0]))), offsets)
-    return pull(weights)[0], jnp.stack(plain).max()
+    steps, least = arrays(parameters.map_with_units(natural_step, framed(offsets))), jnp.finfo(chart.dtype).tiny ** 0.9
+    weights = [jnp.where(step > least, x / step, 0) for x, step in zip(probe, steps, strict=True)]
+    return jax.vjp(lambda offsets: arrays(framed(offsets)), offsets)[1](weights)[0], jnp.stack(plain).max()
 
 
 @compiled

@@ -109,6 +109,8 @@ def summary(
     notes = [fit.message] if isinstance(fit, Fit) else []
     if (unknown := curvature.undetermined()) and not getattr(fit, "undetermined", ()):
         notes.append(describe_undetermined(unknown))
+    if (at_bounds := (getattr(fit, "num_parameters", None) or 0) - len(curvature.chosen)) > 0:
+        notes.append(f"parameters that were fitted to exactly 0 or 1 have no error, and are not listed: {at_bounds}")
     for name, variance in (getattr(fit, "variances", None) or {}).items():
         for label, *found in zip(entry_names({name: variance.estimate}), *map(np.ravel, variance), strict=True):
             notes.append(

@@ -242,6 +242,7 @@ class Model(Structure):
 
         Args:
             inputs: (..., P) for transitions with covariates. Each row gives the distribution if it held for ever.
+                `Rates` need none.
 
         Returns:
             (..., K).

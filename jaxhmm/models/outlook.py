@@ -20,7 +20,7 @@ from jaxhmm.engine.results import Filter
 from jaxhmm.models import reading
 from jaxhmm.models.results import FilterState
 from jaxhmm.models.structure import Structure
-from jaxhmm.transitions import Transition
+from jaxhmm.transitions import Rates, Transition
 
 
 def stationary_distribution(model: Structure, inputs: Numbers | None) -> Array:
@@ -30,6 +30,9 @@ def stationary_distribution(model: Structure, inputs: Numbers | None) -> Array:
         raise ValueError("a stack of models, or of matrices for each step, has no one stationary distribution")
     if inputs is not None and not width:
         raise ValueError("inputs were given, but the transitions use no covariates")
+    if inputs is None and isinstance(model.transitions, Rates):  # any time gives the same, so take one that suits them
+        arrays = checks.namespace(model.transitions.rates)
+        inputs = arrays.full(width, 1 / arrays.maximum(arrays.max(model.transitions.rates), 1e-30))
     covariates = np.zeros(0) if inputs is None else checks.numbers("inputs", inputs)
     if width and (inputs is None or not covariates.ndim or covariates.shape[-1] < width):
         found = "none" if inputs is None else f"shape {covariates.shape}"
