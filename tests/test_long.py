@@ -59,7 +59,7 @@ def test_spans_are_redone_only_if_the_chain_does_not_forget(function, float32, r
     @jax.jit
     def run(model, y):
         lattice = model.dynamics().lattice(Scores(model.emissions.scores(y)[None]), None)
-        return each(functools.partial(function, scan=functools.partial(spans.scan, 4, lax.scan)), lattice)
+        return each(functools.partial(function, scan=functools.partial(spans.scan, 4, lax.scan, lax.scan)), lattice)
 
     monkeypatch.setattr(spans, "anywhere", anywhere)
     y = draw(base, 1000)

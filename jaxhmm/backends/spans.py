@@ -29,8 +29,13 @@ def agree(a: Array, b: Array, logarithms: bool) -> Array:
     return (a == b) | (abs(a - b) <= ROUNDINGS * float(info.eps) * (least + jnp.minimum(abs(a), abs(b))))
 
 
-def scan(count: int, plain: Scan, step: Callable[..., Any], carry: Any, xs: Any, reverse: bool = False) -> Any:
-    """`lax.scan` for one of the engine's steps, in `count` spans. Each overlaps the whole of its neighbour."""
+def scan(
+    count: int, plain: Scan, again: Scan, step: Callable[..., Any], carry: Any, xs: Any, reverse: bool = False
+) -> Any:
+    """`lax.scan` for one of the engine's steps, in `count` spans. Each overlaps the whole of its neighbour.
+
+    They are run by the `plain` scan. If they disagree, the whole is run `again`.
+    """
     length = len(jax.tree.leaves(xs)[0])
     size = -(-length // count)
     count = -(-length // size)
@@ -61,7 +66,7 @@ def scan(count: int, plain: Scan, step: Callable[..., Any], carry: Any, xs: Any,
         last = 0 if reverse else live.sum(dtype=jnp.int32) - 1
         return pooled(ends, last, live), jax.tree.map(lambda y: y.reshape(-1, *y.shape[2:])[:length], ys)
 
-    return lax.cond(anywhere(~agreed), lambda: lax.scan(step, carry, xs, reverse=reverse, unroll=2), joined)
+    return lax.cond(anywhere(~agreed), lambda: again(step, carry, xs, reverse=reverse), joined)
 
 
 def moves_on(xs: Any) -> Array:

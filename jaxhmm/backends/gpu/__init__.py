@@ -46,7 +46,7 @@ class Gpu(Backend):
         add = paths.best if function is paths.viterbi else logspace.total_and_shares
 
         def one(weights: Weights, scores: Scores, length: Array) -> Result:
-            scan = functools.partial(doubling.scan, weights, add) if self._doubles(lattice) else self._loop(lattice)
+            scan = functools.partial(doubling.scan, weights, add) if self._doubles(lattice) else self._stepping(lattice)
             return function(weights, scores, length, scan=scan)
 
         return vouched(each(one, lattice, tuning.gpu_rows(Job.of(lattice)) if keeps else None), lattice)
@@ -54,9 +54,12 @@ class Gpu(Backend):
     def _doubles(self, lattice: Lattice) -> bool:
         return tuning.doubles(Job.of(lattice))
 
-    def _loop(self, lattice: Lattice) -> Scan:
-        unrolled, count = functools.partial(lax.scan, unroll=tuning.GPU_UNROLLED), tuning.gpu_spans(Job.of(lattice))
-        return unrolled if count == 1 else functools.partial(spans.scan, count, unrolled)
+    def _stepping(self, lattice: Lattice) -> Scan:
+        loop, count = self._loop(lattice, tuning.GPU_UNROLLED), tuning.gpu_spans(Job.of(lattice))
+        return loop if count == 1 else functools.partial(spans.scan, count, loop, self._loop(lattice, 2))
+
+    def _loop(self, lattice: Lattice, unroll: int) -> Scan:
+        return functools.partial(lax.scan, unroll=unroll)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,9 +75,9 @@ class GpuKernel(Gpu):
     def _doubles(self, lattice: Lattice) -> bool:
         return not _fits_a_kernel(lattice) and super()._doubles(lattice)
 
-    def _loop(self, lattice: Lattice) -> Scan:
+    def _loop(self, lattice: Lattice, unroll: int) -> Scan:
         if not _fits_a_kernel(lattice):
-            return super()._loop(lattice)
+            return super()._loop(lattice, unroll)
         from jaxhmm.backends.gpu import mosaic  # Pallas takes a while to import
 
         return functools.partial(mosaic.scan, Job.of(lattice).states, self.interpreted)

@@ -72,18 +72,19 @@ def scan(states: int, interpreted: bool, step: Callable[..., Any], carry: Any, x
     traced, shapes = jax.make_jaxpr(step, return_shape=True)(carry, position)
     closed, constants = unrolling.with_constants_as_inputs(traced)
     program = Program(closed, len(constants), len(jax.tree.leaves(carry)), states, reverse)
-    on_batch = functools.partial(_run, program, interpreted)
 
     @custom_vmap
-    def run(inputs: list[Array]) -> list[Array]:
-        return [x[0] for x in on_batch([x[None] for x in inputs])]
+    def on_batch(inputs: list[Array]) -> list[Array]:
+        return _run(program, interpreted, inputs)
 
-    @run.def_vmap
-    def run_mapped(size: int, mapped: list[list[bool]], inputs: list[Array]) -> Any:
+    @on_batch.def_vmap
+    def on_batches(size: int, mapped: list[list[bool]], inputs: list[Array]) -> Any:
         whole = [x if own else jnp.broadcast_to(x, (size, *x.shape)) for x, own in zip(inputs, mapped[0], strict=True)]
-        return (outputs := on_batch(whole)), [True] * len(outputs)
+        outputs = on_batch([x.reshape(-1, *x.shape[2:]) for x in whole])
+        return [x.reshape(size, -1, *x.shape[1:]) for x in outputs], [True] * len(outputs)
 
-    return jax.tree.unflatten(jax.tree.structure(shapes), run([*constants, *jax.tree.leaves((carry, xs))]))
+    outputs = on_batch([x[None] for x in (*constants, *jax.tree.leaves((carry, xs)))])
+    return jax.tree.unflatten(jax.tree.structure(shapes), [x[0] for x in outputs])
 
 
 def _run(program: Program, interpreted: bool, inputs: list[Array]) -> list[Array]:
