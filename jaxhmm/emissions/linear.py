@@ -2,6 +2,7 @@
 
 import abc
 import functools
+from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 import jax
@@ -53,6 +54,17 @@ class LinearGaussian(Emission):
     def log_prob(self, y: Array, inputs: Array | None = None) -> Array:
         whitened, log_norm, _ = self._whiten(y, inputs, None)
         return -0.5 * (whitened**2).sum(-1) - log_norm
+
+    def moved_log_prob(self, y: Array, offsets: Mapping[str, Array], inputs: Array | None) -> Array:
+        """Each observation may have covariances of its own, so none is set apart as incomplete."""
+
+        def one(family: LinearGaussian, y: Array, inputs: Array | None) -> Array:
+            missing = jnp.isnan(family.design(y, inputs)[0][0])
+            residuals = jnp.where(missing[None], 0, family._residuals(y, inputs)[0])
+            whitened, log_norm, _ = _given_seen(family._roots()[0], residuals, missing)
+            return (-0.5 * (whitened**2).sum(-1) - log_norm)[None]
+
+        return self.each_moved(one, offsets, y, inputs)
 
     def statistics(self, y: Array, weights: Array, inputs: Array | None = None) -> tuple[Array, Array, Array]:
         design, (whitened, _, unseen) = self.design(y, inputs)[1], self._whiten(y, inputs, weights)
@@ -165,16 +177,9 @@ def _mend(complete: Any, root: Array, residuals: Array, missing: Array, weights:
     order = jnp.nonzero(incomplete, size=-(-len(missing) // size) * size, fill_value=len(missing))[0].reshape(-1, size)
 
     def one(row: Array) -> tuple[Array, Array, Array]:
-        seen = jnp.where(missing[row][None, :, None], 0, root)
-        own, own_inverse = cholesky(product("kef,kgf->keg", seen, seen) + jnp.where(missing[row][None, None], eye, 0))
-        gain = product("kef,kfg->keg", own_inverse, seen)
-        mean = product("keg,kef,kf->kg", gain, own_inverse, residuals[row])
+        mean, norm, gain = _given_seen(root, residuals[row], missing[row])
         weight = 0 if weights is None else jnp.where(row < len(missing), weights[row], 0)[:, None, None]
-        return (
-            mean,
-            _log_norm(own, (~missing[row]).sum(dtype=own.dtype)),
-            weight * (eye - product("kge,kgf->kef", gain, gain)),
-        )
+        return mean, norm, weight * (eye - product("kge,kgf->kef", gain, gain))
 
     @jax.checkpoint
     def block(left: Array, rows: Array) -> Any:
@@ -188,6 +193,15 @@ def _mend(complete: Any, root: Array, residuals: Array, missing: Array, weights:
     left, found = jax.lax.scan(block, complete[2], order)
     means, norms = (x.at[order].set(new, mode="drop") for x, new in zip(complete, found, strict=False))
     return means, norms, left
+
+
+def _given_seen(root: Array, residuals: Array, missing: Array) -> tuple[Array, Array, Array]:
+    """For one observation: the whitened residuals' means (K, E), the log-norms (K,), and the gains (K, E, E)."""
+    seen, eye = jnp.where(missing[None, :, None], 0, root), jnp.eye(len(missing), dtype=root.dtype)[None]
+    own, own_inverse = cholesky(product("kef,kgf->keg", seen, seen) + jnp.where(missing[None, None], eye, 0))
+    gain = product("kef,kfg->keg", own_inverse, seen)
+    mean = product("keg,kef,kf->kg", gain, own_inverse, residuals)
+    return mean, _log_norm(own, (~missing).sum(dtype=own.dtype)), gain
 
 
 def _log_norm(root: Array, count: Any) -> Array:
