@@ -36,6 +36,11 @@ class Framed(Parameters):
     def shifted(self, by: Any) -> Self:
         """The same predictor, of regressors from which `by` has been subtracted."""
 
+    def released(self) -> Self:
+        """The same predictor, without its frame."""
+        assert self.frame is not None
+        return self.shifted(-self.frame.origin).edit(frame=None)
+
 
 def anchor(model: Any, free: Any, observations: Any, inputs: Any) -> tuple[Any, Any]:
     """The same model with its frames set, and its mask of `free` parameters to match."""
@@ -49,7 +54,7 @@ def anchor(model: Any, free: Any, observations: Any, inputs: Any) -> tuple[Any, 
 
 def release(model: Any) -> Any:
     """The inverse of `anchor`."""
-    return _map(lambda part: part if part.frame is None else part.shifted(-part.frame.origin).edit(frame=None), model)
+    return _map(lambda part: part if part.frame is None else part.released(), model)
 
 
 def present(model: Any) -> bool:

@@ -123,7 +123,7 @@ def filter(
         (1, 2)
     """
     if state is not None:
-        checks.shape("state", state, (*np.shape(log_emissions)[:-2], dynamics.longest, len(dynamics.log_initial)))
+        checks.shape("state", state, (*np.shape(log_emissions)[:-2], dynamics.longest, dynamics.num_states))
     return _call(Backend.filter, dynamics, log_emissions, lengths, backend, window=state)
 
 
@@ -246,7 +246,10 @@ def _call(
     with jax.enable_x64(wide or jax.enable_x64.value):
         scores = jax.tree.map(lambda x: checks.grow(enter(x), 1, size), scores)
         if np.ndim(dynamics.log_transitions) > 3:
-            dynamics = dataclasses.replace(dynamics, log_transitions=enter(dynamics.log_transitions))
+            initial = enter(dynamics.log_initial) if np.ndim(dynamics.log_initial) > 1 else dynamics.log_initial
+            dynamics = dataclasses.replace(
+                dynamics, log_initial=initial, log_transitions=enter(dynamics.log_transitions)
+            )
         data = dynamics, scores, *jax.tree.map(enter, (lengths, window)), key
         effort = Effort.QUICK if type(chosen) is Backend else Effort.FULL
         found = exactly(lambda x: _run(x, operation, *data, effort=effort), chosen, job)
@@ -275,7 +278,7 @@ def _run(
 
 def _check(dynamics: Dynamics, scores: Scores, lengths: Any, spare_matrices: int) -> Any:
     """Returns the checked `lengths`."""
-    shape, states = scores.emissions.shape, len(dynamics.log_initial)
+    shape, states = scores.emissions.shape, dynamics.num_states
     if len(shape) < 2 or shape[-1] != states:
         raise ValueError(f"log_emissions must have shape (..., T, {states}), got {shape}")
     if scores.segment_ends is not None:

@@ -51,6 +51,8 @@ def upgraded(node: Any, version: int) -> Any:
         node["fields"]["average"] = "parameters"
     if node.get("type") in ("emissions.Regression", "transitions.Logistic"):
         node["fields"]["columns"] = None
+    if node.get("type") == "transitions.Stationary":
+        node["fields"]["period"] = 1
     if node.get("type") == "online.Blocks":
         rows, plan = node["fields"]["pending"]["tuple"]
         active = rows["fields"]["lengths"]

@@ -104,14 +104,8 @@ def may_overshoot(model: Parameters) -> bool:
 
 
 def shortened(old: Tree, new: Tree) -> Tree:
-    """The model `new`, in which each `Stepping` family has come only part of the way from `old`."""
-
-    def between(a: object, b: object) -> object:
-        if not isinstance(a, Stepping):
-            return b
-        return parameters.map_parameters(lambda _, x, y: x + SHORTER * (y - x), a, b)
-
-    return jax.tree.map(between, old, new, is_leaf=lambda x: isinstance(x, Stepping))
+    """The model that has come only part of the way from `old` to `new`. Every constraint holds in between."""
+    return parameters.map_parameters(lambda _, x, y: x + SHORTER * (y - x), old, new)
 
 
 def _size(local: Quadratic, offsets: Array) -> Array:

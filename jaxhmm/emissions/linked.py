@@ -217,27 +217,37 @@ class Linked(Newton, Wrapper, Selecting, Framed):
 
     def shifted(self, by: Array) -> Self:
         offsets = {name: product("kp...,p->k...", x, by) for name, x in self.coefficients.items()}
-        new = self.edit(family=parameters.moved(self.family, offsets))
-        if checks.is_concrete(new) and parameters.floats(new)[0].dtype == np.float64:
-            for (name, (rule, _, old)), (*_, value) in zip(self._linked().items(), new._linked().values(), strict=True):
-                lost = rule.change(old, rule.move(value, -offsets[name], True))
-                if isinstance(rule, constraints.Positive) and abs(lost).max() > LARGEST_LOSS:
+        return self.edit(family=parameters.moved(self.family, offsets))
+
+    def released(self) -> Self:
+        """Inputs of 0 may lie far from the data, where a probability is too close to 1 for float32, or for any float."""
+        new = super().released()
+        if not (checks.is_concrete(new) and new.is_delicate()):
+            return new
+        with precision.scope(True):
+            old = parameters.cast(self, np.float64)
+            assert old.frame is not None
+            new = Framed.released(old)
+            for name, (rule, _, value) in new.shifted(old.frame.origin)._linked().items():
+                if (
+                    isinstance(rule, constraints.Positive)
+                    and abs(rule.change(old._linked()[name].value, value)).max() > LARGEST_LOSS
+                ):
                     raise ValueError(
                         f"the covariates are so far from 0 that no float can hold {name} at inputs of 0; "
                         "subtract their means"
                     )
-        return new
+        return precision.held(new)
 
     def is_delicate(self) -> bool:
         """A probability near 0 or 1 at inputs of 0 may be an ordinary one at the covariates that occur."""
-        return any(
-            isinstance(rule, constraints.Positive)
-            and bool(
-                ((x > 0) & (x < 4 * constraints.RANGE[0]) | (x > constraints.RANGE[1] / 4)).any()
-                or (isinstance(rule, constraints.Probability) and ((x < 1) & (x > 1 - constraints.FINEST)).any())
-            )
-            for rule, _, x in self._linked().values()
-        )
+
+        def is_near(rule: constraints.Constraint, x: np.ndarray) -> np.ndarray:
+            most = 1 - constraints.FINEST if isinstance(rule, constraints.Probability) else constraints.RANGE[1] / 4
+            return (x != 0) & (x != 1) & ((x < 4 * constraints.RANGE[0]) | (x > most))
+
+        bounded = (x for x in self._linked().values() if isinstance(x.rule, constraints.Positive))
+        return any(is_near(x.rule, np.asarray(x.value)).any() for x in bounded)
 
     @property
     def _count(self) -> int:

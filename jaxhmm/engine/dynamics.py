@@ -19,7 +19,7 @@ class Dynamics(eqx.Module):
     The derivative of `log_prob` by each field is the expected number of times that weight is used.
 
     Attributes:
-        log_initial: (K,).
+        log_initial: (K,), or (..., K) if each sequence has its own transitions too.
         log_transitions: (K, K), from row to column, or (T - 1, K, K) with one matrix for each step, or
             (..., T - 1, K, K) with those of each sequence.
         log_durations: (K, D + 1), for lasting 0, 1, ..., D steps. None for a hidden Markov model.
@@ -46,9 +46,10 @@ class Dynamics(eqx.Module):
     empty_visits: bool = eqx.field(default=True, static=True)
 
     def __check_init__(self) -> None:
-        if jnp.ndim(self.log_initial) != 1 or not len(self.log_initial):
-            raise ValueError(f"log_initial must have shape (K,) with K >= 1, got {jnp.shape(self.log_initial)}")
-        states, shape = len(self.log_initial), jnp.shape(self.log_transitions)
+        first, shape = jnp.shape(self.log_initial), jnp.shape(self.log_transitions)
+        if not first or not first[-1] or first[:-1] not in ((), shape[:-3]):
+            raise ValueError(f"log_initial must have shape (K,) with K >= 1, got {first}")
+        states = self.num_states
         if shape[-2:] != (states, states):
             raise ValueError(f"log_transitions must have shape ({states}, {states}) or (T - 1, ...), got {shape}")
         if self.log_final is not None and jnp.shape(self.log_final) != (states,):
@@ -65,6 +66,11 @@ class Dynamics(eqx.Module):
             raise ValueError("in_progress needs log_durations")
 
     @property
+    def num_states(self) -> int:
+        """K."""
+        return jnp.shape(self.log_initial)[-1]
+
+    @property
     def longest(self) -> int:
         """D. A Markov model's segments last one step."""
         return 1 if self.log_durations is None else self.log_durations.shape[1] - 1
@@ -79,7 +85,7 @@ class Dynamics(eqx.Module):
         initial, transitions = self.without_empty_visits()
         ending, lasting = (None, None) if self.log_durations is None else self.duration_weights()
         closing = lasting if self.censored else ending
-        closing = jnp.zeros_like(self.log_initial)[None] if closing is None else closing
+        closing = jnp.zeros((1, self.num_states), initial.dtype) if closing is None else closing
         closing = closing if self.log_final is None else closing + self.log_final[None]
         staying = None if self.log_tail is None else self.log_tail[:, 1]
         weights = jax.tree.map(lambda x: x[None], Weights(initial, closing, transitions, ending, lasting, staying))
@@ -121,7 +127,7 @@ class Dynamics(eqx.Module):
         never = jnp.full_like(self.log_transitions, -jnp.inf)
         return dataclasses.replace(
             self,
-            log_initial=jnp.concatenate([jnp.full_like(self.log_initial, -jnp.inf), self.log_initial]),
+            log_initial=jnp.concatenate([jnp.full_like(self.log_initial, -jnp.inf), self.log_initial], -1),
             log_transitions=jnp.block([[self.log_transitions, never]] * 2),
             log_durations=jnp.concatenate([self.log_durations, self.remaining_durations()]),
             log_tail=None if self.log_tail is None else jnp.concatenate([self.log_tail] * 2),
@@ -136,8 +142,8 @@ class Dynamics(eqx.Module):
     def _first_windows(self, initial: Array) -> Array:
         if not self.in_progress:
             return jnp.pad(initial[:, None], ((0, 0), (0, self.longest - 1), (0, 0)), constant_values=-jnp.inf)
-        window = jnp.tile(self.log_initial, (self.longest, 1))
-        return (window if self.log_tail is None else window.at[-1].add(-self.log_tail[:, 0]))[None]
+        windows = jnp.tile(self.log_initial.reshape(-1, 1, self.num_states), (1, self.longest, 1))
+        return windows if self.log_tail is None else windows.at[:, -1].add(-self.log_tail[None, :, 0])
 
 
 def _tile_states(scores: Scores) -> Scores:

@@ -73,6 +73,8 @@ class Prior(eqx.Module):
             raise ValueError("prior.durations needs an HSMM")
         if counts["transitions"].any() and isinstance(model.transitions, Transition):
             raise ValueError(f"prior.transitions does not apply to {type(model.transitions).__name__} transitions")
+        if counts["initial"].any() and model.stationary and isinstance(model.transitions, Transition):
+            raise ValueError("prior.initial does not apply to the stationary start of a family of transitions")
         if y is not None and inputs is None and model.emissions.num_inputs:
             raise ValueError("prior.observations need prior.inputs, since the emissions do")
         arrays = {name: np.broadcast_to(value, shapes[name]).astype(float) for name, value in counts.items()}

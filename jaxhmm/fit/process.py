@@ -17,10 +17,28 @@ STEP_SIZES = (1.0, 0.5, 0.2, 0.05, 0.005, 0.0)
 
 def m_step(model: Model, counts: Dynamics, regression: Any, free: Any) -> Model:
     """The model with the start, transitions and durations that best fit `counts`, or at least fit them better."""
-    if model.stationary:
+    if not model.stationary:
+        model = model.edit(initial=normalise(counts.log_initial, model.initial, free.initial))
+    elif not isinstance(model.transitions, Transition):
         return _stationary_step(model, counts, free)
-    model = model.edit(initial=normalise(counts.log_initial, model.initial, free.initial))
     return _closed_step(model, counts, regression, free)
+
+
+def with_start(weights: Dynamics, counts: Dynamics, first: Array) -> Dynamics:
+    """`counts` of the `weights`, and more that stand for the `first` states of a stationary start.
+
+    The start depends on the other weights. Its term is linearised into counts, which gives the right fixed point.
+    """
+    period = weights.log_transitions.shape[-3] if weights.log_transitions.ndim > 2 else 1
+    (pulled,) = jax.vjp(lambda x: engine.stationary(x, period).log_initial, weights)[1](first)
+
+    def combine(own: Array, extra: Array, log_law: Array) -> Array:
+        # Counts in proportion to the distribution itself move no fixed point, and can keep the sum positive.
+        law = jnp.exp(log_law)
+        shortfall = jnp.maximum(logspace.divide(-extra - own / 2, law).max(-1, keepdims=True), 0)
+        return jnp.maximum(own + extra + shortfall * law, 0)
+
+    return jax.tree.map(combine, counts, pulled, weights)
 
 
 def inner(counts: Any, log_weights: Any) -> Array:
@@ -41,22 +59,10 @@ def _closed_step(model: Model, counts: Dynamics, regression: Any, free: Any) -> 
 
 
 def _stationary_step(model: Model, counts: Dynamics, free: Any) -> Model:
-    """The first state now depends on the other weights, and there is no closed form.
-
-    Its term is linearised into more counts, which gives the right fixed point. A line search keeps the step uphill.
-    """
+    """There is no closed form, so a line search keeps the step uphill."""
     old = model.dynamics()
-    (pulled,) = jax.vjp(lambda x: engine.stationary(x).log_initial, old)[1](counts.log_initial)
-
-    def combine(own: Array, extra: Array, log_law: Array) -> Array:
-        # Counts in proportion to the distribution itself move no fixed point, and can keep the sum positive.
-        law = jnp.exp(log_law)
-        shortfall = jnp.maximum(logspace.divide(-extra - own / 2, law).max(-1, keepdims=True), 0)
-        return jnp.maximum(own + extra + shortfall * law, 0)
-
-    target = parameters.restore(
-        model, _closed_step(model, jax.tree.map(combine, counts, pulled, old), None, free), free
-    )
+    target = _closed_step(model, with_start(old, counts, counts.log_initial), None, free)
+    target = parameters.restore(model, target, free)
 
     def between(size: Array) -> Model:
         return parameters.map_parameters(lambda _, a, b: jnp.where(size == 1, b, a + size * (b - a)), model, target)

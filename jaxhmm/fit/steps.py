@@ -1,9 +1,9 @@
 """The two steps of EM. Batch and online EM share the second."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -37,10 +37,7 @@ def totals(model: Model, batch: Batch, dynamics: Dynamics, found: Expected) -> T
     flat = positions.flatten(model.emissions, parameters.cast(batch, model.dtype))
     (counts, states), regression = tasks.counts_of(dynamics, found), None
     if isinstance(model.transitions, Transition):
-        moves = counts.log_transitions.reshape(-1, model.num_states, model.num_states)
-        inputs = flat.inputs if model.varying else jnp.zeros((1, 0), model.dtype)
-        regression = _by_blocks(lambda moves, inputs: model.transitions.statistics(inputs, moves), moves, inputs)
-        counts = eqx.tree_at(lambda x: x.log_transitions, counts, moves.sum(0))
+        counts, regression = _transition_totals(model, flat.inputs, counts)
     weight, statistics = emission_totals(model.emissions, flat, states.reshape(len(flat.y), model.num_states))
     return Totals(counts, weight, statistics, regression)
 
@@ -60,6 +57,35 @@ def m_step(model: Model, totals: Totals, free: Any, spread: Array, least: Any = 
     new = process.m_step(model, totals.counts, totals.regression, free).edit(emissions=emissions)
     visited = totals.weight > jnp.maximum(least, least_weight(totals.weight))
     return parameters.restore(model, new, free), collapsed & visited
+
+
+def _transition_totals(model: Model, inputs: Array | None, counts: Dynamics) -> tuple[Dynamics, Any]:
+    """The counts, summed over all positions, and the statistics of a family of transitions, for (N, P) `inputs`."""
+
+    def statistics(moves: Array, inputs: Array) -> Any:
+        moves = moves.reshape(-1, *moves.shape[-2:])
+        return _by_blocks(
+            lambda x, y: model.transitions.statistics(y, x), moves, inputs.reshape(len(moves), inputs.shape[-1])
+        )
+
+    moves, first = counts.log_transitions, counts.log_initial
+    inputs = (
+        inputs.reshape(*moves.shape[:-2], -1) if model.varying and inputs is not None else jnp.zeros(0, model.dtype)
+    )
+    found = statistics(moves, inputs)
+    if model.stationary:
+        cycle, weights = model.opening(inputs)
+        own = dataclasses.replace(
+            counts,
+            log_initial=weights.log_initial,
+            log_transitions=jnp.zeros_like(weights.log_transitions),
+            in_progress=False,
+        )
+        own = process.with_start(weights, own, first)
+        found = jax.tree.map(jnp.add, found, statistics(own.log_transitions, cycle))
+        counts = dataclasses.replace(counts, log_durations=own.log_durations, log_tail=own.log_tail)
+    first, moves = first.reshape(-1, model.num_states).sum(0), moves.reshape(-1, *moves.shape[-2:]).sum(0)
+    return dataclasses.replace(counts, log_initial=first, log_transitions=moves), found
 
 
 def _by_blocks(function: Callable[..., Any], weights: Array, *columns: Any) -> Any:

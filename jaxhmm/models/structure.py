@@ -1,6 +1,7 @@
 """What HMMs and HSMMs share: their fields, and how those become the engine's log-weights and scores."""
 
 import abc
+import dataclasses
 import math
 from typing import TYPE_CHECKING, Any
 
@@ -54,11 +55,8 @@ class Structure(Parameters):
             checks.shape("final", self.final, (states,))
         if states != self.num_states:
             raise ValueError(f"emissions has {self.num_states} states, but initial has {states}")
-        if self.stationary and (self.varying or isinstance(self.transitions, Transition)):
-            raise ValueError('initial="stationary" needs transitions that do not vary')
         if self.stationary:
-            left = (checks.numbers("transitions", self.transitions) > 0).any(-1)
-            checks.require("transitions", self.transitions, left, "have no zero row, for a stationary start")
+            self._check_stationary()
 
     @property
     def num_states(self) -> int:
@@ -83,7 +81,7 @@ class Structure(Parameters):
     @property
     def stacked(self) -> bool:
         """Whether this is several models, with a leading axis on every array."""
-        return self.transitions.ndim > 2 if self.stationary else self.initial.ndim > 1
+        return self.listed if self.stationary else self.initial.ndim > 1
 
     @property
     def varying(self) -> bool:
@@ -113,6 +111,25 @@ class Structure(Parameters):
             with precision.scope(True):
                 dynamics = parameters.cast(self, np.float64).dynamics(inputs)
             return precision.held(dynamics)
+        dynamics = self._weights(inputs)
+        if self.stationary:
+            opening = self.opening(inputs)[1] if self.varying else dynamics
+            start = stationary(opening, opening.log_transitions.shape[-3] if self.varying else 1)
+            dynamics = dataclasses.replace(start, log_transitions=dynamics.log_transitions)
+        fault = jnp.where(parameters.is_valid(self), 0, jnp.nan).astype(self.dtype)
+        return eqx.tree_at(lambda x: x.log_initial, dynamics, dynamics.log_initial + fault)
+
+    def opening(self, inputs: Array | None) -> tuple[Array, Dynamics]:
+        """The covariates (..., period, P) that a stationary start takes the past to repeat, and the weights at those."""
+        cycle = jnp.zeros((1, 0), self.dtype)
+        if self.varying:
+            assert inputs is not None
+            cycle = self.transitions.in_equilibrium(checks.grow(inputs, inputs.ndim - 2, max(inputs.shape[-2], 1)))
+            cycle = cycle[..., : self.initial.period, :]
+        return cycle, self._weights(cycle)
+
+    def _weights(self, inputs: Array | None) -> Dynamics:
+        """The `dynamics`, but for a stationary start."""
         if not isinstance(self.transitions, Transition):
             moves = logspace.log(self.transitions)
         elif not self.varying:
@@ -121,12 +138,9 @@ class Structure(Parameters):
             raise ValueError(f"{type(self.transitions).__name__} transitions need inputs")
         else:
             moves = self.transitions.along(inputs)
-        fault = jnp.where(parameters.is_valid(self), 0, jnp.nan).astype(self.dtype)
         initial = jnp.zeros(self.num_states, self.dtype) if self.stationary else logspace.log(self.initial)
         final = None if self.final is None else logspace.log(self.final)
-        dynamics = Dynamics(initial, moves, log_final=final, **self._segments())
-        dynamics = stationary(dynamics) if self.stationary else dynamics
-        return eqx.tree_at(lambda x: x.log_initial, dynamics, dynamics.log_initial + fault)
+        return Dynamics(initial, moves, log_final=final, **self._segments())
 
     def read(
         self,
@@ -143,7 +157,9 @@ class Structure(Parameters):
         given = reading.read(self.emissions, Batch(y, inputs, allowed, lengths), (self, held), is_batch)
         named = {f"inputs[{i}]": x for i, x in enumerate(given)} if isinstance(given, list) else {"inputs": given}
         if named:
-            self._check_extent(max(x.y.shape[-1 - len(self.emissions.event_shape)] for x in named.values()), named)
+            self._check_extent(
+                max(x.y.shape[-1 - len(self.emissions.event_shape)] for x in named.values()), named, resumed=bool(held)
+            )
         return given
 
     def scores(self, batch: Batch) -> Array:
@@ -160,7 +176,7 @@ class Structure(Parameters):
     def _segments(self) -> dict[str, Any]:
         """The fields of `Dynamics` that describe durations."""
 
-    def _check_extent(self, length: int, named: dict[str, Batch]) -> None:
+    def _check_extent(self, length: int, named: dict[str, Batch], resumed: bool = False) -> None:
         """`length` is that of the longest sequence, and the keys are the user's names for each batch's inputs."""
         for x in {np.shape(x.inputs)[-1:]: x.inputs for x in named.values()}.values():
             covariates.check_width(self, x)
@@ -169,13 +185,35 @@ class Structure(Parameters):
             for name, x in named.items():
                 if checks.is_concrete(x.inputs, x.lengths):
                     self.transitions.check_inputs(name, x.inputs, checks.in_padding(x.lengths, length))
+                if self.stationary and not resumed:
+                    self._check_period(name, x.inputs.shape[-2] if x.lengths is None else x.lengths)
         elif inputs is not None and not probing.reads_inputs(self.emissions, inputs.shape[-1]):
             raise ValueError(
                 f"inputs were given, but neither the transitions nor {type(self.emissions).__name__} emissions use "
-                "covariates. Leave them out, or use emissions.Regression or transitions.Logistic"
+                "covariates. Leave them out, or use emissions.Linked or transitions.Logistic"
             )
         if self.listed and len(self.transitions) != max(length - 1, 0):
             raise ValueError(f"transitions must hold T - 1 = {length - 1} matrices, got {len(self.transitions)}")
+
+    def _check_stationary(self) -> None:
+        if self.listed:
+            raise ValueError('initial="stationary" needs transitions that do not vary, or a family of them')
+        if self.initial.period > 1 and (self.longest or not self.varying):
+            raise ValueError("a periodic start needs an HMM whose transitions depend on covariates")
+        if not isinstance(self.transitions, Transition):
+            left = (checks.numbers("transitions", self.transitions) > 0).any(-1)
+            checks.require("transitions", self.transitions, left, "have no zero row, for a stationary start")
+        elif checks.is_concrete(self.transitions) and not self.transitions.possible_moves().any(1).all():
+            raise ValueError("transitions must allow some move from each state, for a stationary start")
+
+    def _check_period(self, name: str, lengths: int | np.ndarray) -> None:
+        if checks.is_concrete(lengths):
+            shortest = np.where(np.equal(lengths, 0), np.inf, lengths).min(initial=np.inf)
+            if shortest < (period := self.initial.period):
+                raise ValueError(
+                    f"a periodic start needs the covariates of a whole period of {period} steps, but a sequence in "
+                    f"{name} has {shortest:.0f}; extend it with missing observations"
+                )
 
     def _check_family(self, name: str, kind: type) -> None:
         if not isinstance(family := getattr(self, name), kind):

@@ -48,7 +48,7 @@ def lattice(model: Structure, batch: Batch, dynamics: Dynamics, defer: bool = Fa
 def counts_of(dynamics: Dynamics, found: Expected) -> tuple[Dynamics, Array]:
     """How often each weight of `dynamics` is expected to be used in a batch, and the (B, T, K) posteriors."""
     assert found.states is not None
-    zeros = jnp.zeros((*found.states.shape[:2], len(dynamics.log_initial)), found.states.dtype)
+    zeros = jnp.zeros((*found.states.shape[:2], dynamics.num_states), found.states.dtype)
     made, pull = jax.vjp(lambda dynamics, scores: dynamics.lattice(Scores(scores), None), dynamics, zeros)
     return pull(Lattice(*cotangent(made, found), None))
 
@@ -88,7 +88,7 @@ def expected_counts(backend: Backend, model: Structure, batch: Batch) -> Vouched
         sequence, found = jax.tree.map(lambda x: x[None], (sequence, found))
         counts = counts_of(dynamics_for(model, sequence), found)[0]
         moves = counts.log_transitions.reshape(-1, model.num_states, model.num_states).sum(0)
-        return Counts(counts.log_initial, moves, counts.log_durations, counts.log_tail)
+        return Counts(counts.log_initial.ravel(), moves, counts.log_durations, counts.log_tail)
 
     found, exact = backend.run(Backend.counts, lattice(model, batch, dynamics_for(model, batch)))
     return jax.vmap(count)(batch, found), exact

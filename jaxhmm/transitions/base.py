@@ -13,6 +13,8 @@ from jaxhmm import checks, constraints, parameters, scoring
 from jaxhmm.engine import logspace
 from jaxhmm.linear import product
 
+LEAST_START = 1e-4  # the probability with which a move that is possible starts a fit, at the least
+
 
 class Transition(scoring.Stepping):
     """The transition matrix after each position, as a function of parameters and of that position's covariates.
@@ -48,6 +50,24 @@ class Transition(scoring.Stepping):
     def check_inputs(self, name: str, inputs: Array | np.ndarray, ignored: Array | np.ndarray) -> None:
         """Raise an error if finite `inputs` (..., P) are of no use, other than at the `ignored` positions (...)."""
 
+    def possible_moves(self) -> np.ndarray:
+        """(K, K) which moves can happen."""
+        with jax.ensure_compile_time_eval():
+            return np.asarray(self._at_ones()) > -np.inf
+
+    def in_equilibrium(self, inputs: Array) -> Array:
+        """The covariates whose matrices give a stationary start, for a sequence that has these."""
+        return inputs
+
+    @classmethod
+    def like(cls, states: int, inputs: np.ndarray) -> Self:
+        """A family with all moves possible, for these (N, P) `inputs`, so that `initialize` can take the class."""
+        raise NotImplementedError(f"{cls.__name__} cannot be built from data alone; pass an instance of it")
+
+    def resembling(self, matrix: np.ndarray, inputs: np.ndarray | None) -> Self:
+        """A start for a fit: a family of this structure whose matrices, at these `inputs`, are about this one."""
+        return self
+
     def statistics(self, inputs: Array, counts: Array) -> tuple[Array, ...]:
         """Sums over N positions, from their `inputs` (N, P) and expected moves (N, K, K): see `jaxhmm.scoring`."""
         chart = scoring.Offsets(self)
@@ -76,6 +96,9 @@ class Transition(scoring.Stepping):
     def check_rows(self) -> None:
         """Raise an error unless a user's own family gives probabilities, for covariates of 1."""
         if not type(self).__module__.startswith("jaxhmm.") and checks.is_concrete(self):
-            inputs = jnp.ones(self.num_inputs, checks.float_type(*parameters.floats(self)))
-            name = f"exp({type(self).__name__}.log_matrices(1))"
-            constraints.check(name, jnp.exp(self.along(inputs)), constraints.SIMPLEX_OR_ZERO)
+            with jax.ensure_compile_time_eval():
+                matrix = jnp.exp(self._at_ones())
+            constraints.check(f"exp({type(self).__name__}.log_matrices(1))", matrix, constraints.SIMPLEX_OR_ZERO)
+
+    def _at_ones(self) -> Array:
+        return self.along(jnp.ones(self.num_inputs, checks.float_type(*parameters.floats(self))))

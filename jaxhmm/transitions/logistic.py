@@ -14,7 +14,7 @@ from jaxhmm.engine import logspace
 from jaxhmm.frames import Frame, Framed
 from jaxhmm.linear import product, solve_free
 from jaxhmm.parameters import Parameter, parameter
-from jaxhmm.transitions.base import Transition
+from jaxhmm.transitions.base import LEAST_START, Transition
 
 
 def _mask(value: Any) -> Any:
@@ -75,9 +75,21 @@ class Logistic(Transition, Selecting, Framed):
         )
         return logits - logspace.finite(logspace.total(logits, -1))[..., None]
 
+    def possible_moves(self) -> np.ndarray:
+        return self._possible
+
+    @classmethod
+    def like(cls, states: int, inputs: np.ndarray) -> Self:
+        return cls(np.zeros((states, states)), np.zeros((states, states, inputs.shape[-1])))
+
+    def resembling(self, matrix: np.ndarray, inputs: np.ndarray | None) -> Self:
+        logits = np.log(np.maximum(matrix, LEAST_START))
+        logits -= logits[np.arange(len(logits)), self._reference][:, None]
+        intercept = np.where(self._possible, logits, 0).astype(self.intercept.dtype)
+        return self.replace(intercept=intercept, coefficients=np.zeros_like(self.coefficients))
+
     def redundant(self) -> dict[str, np.ndarray]:
-        reference = np.where(self._possible.diagonal(), np.arange(len(self._possible)), self._possible.argmax(1))
-        held = ~self._possible | np.eye(len(reference), dtype=bool)[reference]
+        held = ~self._possible | np.eye(self.num_states, dtype=bool)[self._reference]
         return {"intercept": held, "coefficients": held[..., None]}
 
     def units(self) -> dict[str, Array]:
@@ -91,8 +103,7 @@ class Logistic(Transition, Selecting, Framed):
     def shifted(self, by: Any) -> Self:
         # The reference entries stay where they are, and the others make up for them.
         shift = product("ijp,p->ij", self.coefficients, by)
-        reference = (self.redundant()["intercept"] & self._possible).argmax(1)
-        shift -= shift[np.arange(len(shift)), reference][:, None]
+        shift -= shift[np.arange(len(shift)), self._reference][:, None]
         return self.edit(intercept=self.intercept + jnp.where(self._possible, shift, 0))
 
     def statistics(self, inputs: Array, counts: Array) -> tuple[Array, Array]:
@@ -128,6 +139,10 @@ class Logistic(Transition, Selecting, Framed):
     @property
     def _possible(self) -> np.ndarray:
         return np.ones(self.intercept.shape, bool) if self.possible is None else np.array(self.possible)
+
+    @property
+    def _reference(self) -> np.ndarray:
+        return np.where(self._possible.diagonal(), np.arange(self.num_states), self._possible.argmax(1))
 
 
 def _rank(matrices: Array) -> tuple[int, ...]:

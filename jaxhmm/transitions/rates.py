@@ -1,6 +1,7 @@
 """A Markov chain in continuous time, seen at uneven times."""
 
 import math
+from typing import Self
 
 import equinox as eqx
 import jax
@@ -14,7 +15,7 @@ from jaxhmm.constraints import RATE
 from jaxhmm.engine import logspace
 from jaxhmm.linear import product
 from jaxhmm.parameters import Parameter, parameter
-from jaxhmm.transitions.base import Transition
+from jaxhmm.transitions.base import LEAST_START, Transition
 
 BITS, DIGITS = 8, 6  # a time is counted in ticks of the fastest state, as up to 6 digits of 8 bits
 TERMS = 18  # of the exponential series, beyond the K - 1 jumps that it may take to reach a state: 1 / 18! is 2e-16
@@ -75,6 +76,23 @@ class Rates(Transition):
             good,
             f"hold the time to the next observation in column {self.column}, which cannot be negative",
         )
+
+    def possible_moves(self) -> np.ndarray:
+        return (np.asarray(self.rates) > 0) | np.eye(self.num_states, dtype=bool)
+
+    def in_equilibrium(self, inputs: Array) -> Array:
+        """Any time gives the same stationary distribution, as long as it is not 0."""
+        fastest = lax.stop_gradient(self.rates.sum(-1).max())
+        return jnp.full_like(inputs, 1 / jnp.where(fastest > 0, fastest, 1), fastest.dtype)
+
+    @classmethod
+    def like(cls, states: int, inputs: np.ndarray) -> Self:
+        return cls(np.ones((states, states)))
+
+    def resembling(self, matrix: np.ndarray, inputs: np.ndarray | None) -> Self:
+        assert inputs is not None
+        rates = np.maximum(matrix, LEAST_START) / (inputs[:, self.column].mean(dtype=float) or 1)
+        return self.replace(rates=np.where(self.possible_moves(), rates, 0).astype(self.rates.dtype))
 
     def log_matrices(self, inputs: Array) -> Array:
         times = jnp.asarray(inputs)[..., self.column]

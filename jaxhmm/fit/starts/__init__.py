@@ -10,13 +10,16 @@ from jaxhmm import checks, precision
 from jaxhmm.backends import Name
 from jaxhmm.checks import Numbers
 from jaxhmm.durations import Duration
-from jaxhmm.emissions import Emission
+from jaxhmm.emissions import Emission, probing
 from jaxhmm.emissions.base import Recipe
 from jaxhmm.fit import numbering, seeds
-from jaxhmm.fit.starts import race, stays, templates
-from jaxhmm.models import HMM, Model
+from jaxhmm.fit.starts import moves, race, stays, templates
+from jaxhmm.models import HMM, Model, reading
+from jaxhmm.models.data import Batch
+from jaxhmm.transitions import Stationary, Transition
 
 Emissions = type[Emission] | Recipe | Sequence[type[Emission] | Recipe] | Emission | None
+Transitions = type[Transition] | Transition | None
 Durations = type[Duration] | Duration | None
 
 
@@ -28,9 +31,10 @@ def initialize(
     *,
     states: int,
     emissions: Emissions = None,
+    transitions: Transitions = None,
     durations: Durations = None,
     max_duration: int | None = None,
-    stationary: bool = False,
+    stationary: bool | Stationary = False,
     restarts: None = None,
     inputs: Numbers | None = None,
     allowed: Numbers | None = None,
@@ -46,9 +50,10 @@ def initialize(
     *,
     states: int,
     emissions: Emissions = None,
+    transitions: Transitions = None,
     durations: Durations = None,
     max_duration: int | None = None,
-    stationary: bool = False,
+    stationary: bool | Stationary = False,
     restarts: int,
     inputs: Numbers | None = None,
     allowed: Numbers | None = None,
@@ -63,9 +68,10 @@ def initialize(
     *,
     states: int,
     emissions: Emissions = None,
+    transitions: Transitions = None,
     durations: Durations = None,
     max_duration: int | None = None,
-    stationary: bool = False,
+    stationary: bool | Stationary = False,
     restarts: int | None = None,
     inputs: Numbers | None = None,
     allowed: Numbers | None = None,
@@ -78,10 +84,14 @@ def initialize(
         y, lengths, inputs, allowed, backend: As for `model.log_prob`. Known states guide the candidates.
         states: K.
         emissions: A class from `jaxhmm.emissions`; or a list of scalar ones, for their `Product`; or an instance,
-            whose structure and zeros are kept. The default is Gaussian, with full covariances for vectors.
+            whose structure and zeros are kept. `Linked.of` and `ZeroInflated.of` stand for classes. The default is
+            Gaussian, with full covariances for vectors.
+        transitions: A class from `jaxhmm.transitions`, or an instance, whose structure and zeros are kept. The
+            default is one matrix.
         durations: For an HSMM: a class from `jaxhmm.durations`, or an instance, which is used as it is.
         max_duration: Where their geometric tail starts. The default follows the data, and a fit may raise it.
         stationary: Whether the model starts in its stationary distribution, or in a uniform one that is then fitted.
+            A `transitions.Stationary` gives a period.
         restarts: Return a list of this many models for a fitter: the default start, then candidates of other kinds.
 
     Returns:
@@ -97,14 +107,24 @@ def initialize(
     stays.check(durations, max_duration)
     uniform = np.full(states, 1 / states)
     template = HMM(uniform, np.tile(uniform, (states, 1)), templates.family(emissions, states, y, lengths, inputs))
-    data = race.joined(template, template.read(y, lengths, inputs, allowed))
+    family, whole = None, template
+    if transitions is not None:
+        given = race.joined(template, reading.read(template.emissions, Batch(y, inputs, allowed, lengths)))
+        family = moves.family(transitions, states, given.inputs)
+        whole = template.replace(transitions=family)
+    data = race.joined(template, whole.read(y, lengths, inputs, allowed))
+    reads = data.inputs is not None and probing.reads_inputs(template.emissions, data.inputs.shape[-1])
     ordered = allowed is None and numbering.is_exchangeable(template)
-    found, path = race.run(template, data, seeds.generator(key), restarts or 1, ordered, backend)
+    course = data if reads else data._replace(inputs=None)
+    found, path = race.run(template, course, seeds.generator(key), restarts or 1, ordered, backend)
 
-    initial: Any = "stationary" if stationary else uniform.astype(data.y.dtype)
-    models: list[Model] = [precision.narrowed(x, data.y.dtype).replace(initial=initial) for x in found]
+    models = [precision.narrowed(x, data.y.dtype).replace(initial=uniform.astype(data.y.dtype)) for x in found]
     if durations is not None:
         models = stays.with_durations(models, path, durations, max_duration)
+    if family is not None:
+        models = [moves.with_family(x, family, data.inputs) for x in models]
+    if stationary:
+        models = [x.replace(initial=stationary if isinstance(stationary, Stationary) else Stationary()) for x in models]
     if restarts and ordered and not isinstance(durations, Duration):
         return numbering.Unnumbered(models)
     return models if restarts else models[0]
