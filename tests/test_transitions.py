@@ -8,7 +8,8 @@ from scipy import linalg
 
 import jaxhmm as jh
 from jaxhmm.emissions import Gaussian, Regression
-from jaxhmm.transitions import Logistic, Rates, Transition
+from jaxhmm.transitions import Logistic, Rates, Stationary, Transition
+from tests.builders import build
 
 RATES = np.array([[0, 0.5, 0], [0.3, 0, 0.4], [0, 0.8, 0]])
 LEVELS = Gaussian([0.0, 2.0, 4.0], 0.5)
@@ -92,3 +93,43 @@ def test_each_part_reads_its_own_columns(rng):
         own.log_prob(y, inputs=inputs[:, :2])
     with pytest.raises(ValueError, match="columns names 2 covariates, but there are coefficients for 1"):
         Logistic(np.eye(2), slopes, columns=[0, 1])
+
+
+def left_eigenvector(matrix):
+    vector = linalg.null_space(matrix.T - np.eye(len(matrix)))[:, 0]
+    return vector / vector.sum()
+
+
+@pytest.mark.parametrize(("kind", "period"), [("hmm", 1), ("hmm", 3), ("hsmm", 1)])
+def test_each_sequence_starts_in_the_equilibrium_of_its_own_covariates(kind, period, rng):
+    family = Logistic(rng.normal(size=(3, 3)), rng.normal(size=(3, 3, 1)))
+    y, inputs = rng.normal(2, 2, (2, 4)), rng.normal(size=(2, 4, 1))
+    if kind == "hsmm":  # it equals the model whose transitions are always those at the first covariates
+        inputs[:] = inputs[:, :1]
+    model, wanted = build(kind, UNIFORM, family, LEVELS).replace(initial=Stationary(period)), []
+    for one, x, matrices in zip(y, inputs, np.exp(family.log_matrices(inputs)), strict=True):
+        if kind == "hsmm":
+            wanted.append(model.replace(transitions=matrices[0]).log_prob(one))
+        else:
+            start = left_eigenvector(np.linalg.multi_dot([np.eye(3), *matrices[:period]]))
+            wanted.append(model.replace(initial=start).log_prob(one, inputs=x))
+    np.testing.assert_allclose(model.log_prob(y, inputs=inputs), wanted)
+    if period > 1:
+        with pytest.raises(ValueError, match=r"whole period of 3 steps, but a sequence in inputs has 2"):
+            model.log_prob(y, [4, 2], inputs=inputs)
+
+
+def test_rates_start_in_equilibrium_even_if_no_time_passes():
+    start = left_eigenvector(linalg.expm(Rates(RATES).generator))
+    dynamics = jh.HMM("stationary", Rates(RATES), LEVELS).dynamics(np.zeros((2, 1)))
+    np.testing.assert_allclose(np.exp(dynamics.log_initial), start)
+
+
+def test_em_fits_a_periodic_start(rng):
+    """The sequences are short, so their first states say much of the transitions."""
+    inputs = np.sin(np.pi / 2 * (np.arange(4) + rng.integers(4, size=(64, 1))))[..., None]
+    y, family = rng.normal(2 * (inputs[..., 0] + rng.normal(size=(64, 4)) > 0), 0.5), Logistic.like(2, inputs)
+    start = jh.HMM(Stationary(4), family, Gaussian([0.0, 2.0], 0.25))
+    em = jh.fit_em(start, y, inputs=inputs, tolerance=1e-6)
+    assert em.converged
+    assert jh.fit_gradient(em.model, y, inputs=inputs).log_probs.max() == pytest.approx(em.log_probs[-1], abs=1e-4)

@@ -220,7 +220,7 @@ class Linked(Newton, Wrapper, Selecting, Framed):
         return self.edit(family=parameters.moved(self.family, offsets))
 
     def released(self) -> Self:
-        """Inputs of 0 may lie far from the data, where a probability is too close to 1 for float32, or for any float."""
+        """Inputs of 0 may lie far from the data, where a probability is too close to 1 for float32, or float64."""
         new = super().released()
         if not (checks.is_concrete(new) and new.is_delicate()):
             return new

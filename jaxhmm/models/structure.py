@@ -120,7 +120,7 @@ class Structure(Parameters):
         return eqx.tree_at(lambda x: x.log_initial, dynamics, dynamics.log_initial + fault)
 
     def opening(self, inputs: Array | None) -> tuple[Array, Dynamics]:
-        """The covariates (..., period, P) that a stationary start takes the past to repeat, and the weights at those."""
+        """The covariates (..., period, P) that a stationary start takes the past to repeat, and their weights."""
         cycle = jnp.zeros((1, 0), self.dtype)
         if self.varying:
             assert inputs is not None

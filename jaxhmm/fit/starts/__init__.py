@@ -1,7 +1,7 @@
 """Starting values from the data: candidates that differ in kind, and a short race of EM between them."""
 
 from collections.abc import Sequence
-from typing import Any, overload
+from typing import overload
 
 import numpy as np
 from jax import Array
