@@ -15,6 +15,7 @@ from jaxhmm.transitions import Logistic
 KEY = jax.random.key(0)
 
 
+@pytest.mark.slow
 def test_elk(data_folder):
     """In the published model, the move into a step depends on that step's covariate. So they are shifted by one."""
     table = pd.read_csv(data_folder / "classic/elk.csv")
@@ -47,6 +48,7 @@ def test_speed(data_folder):
     assert joint.log_probs[-1] == pytest.approx(-255.5, abs=0.05)
 
 
+@pytest.mark.slow
 def test_hamilton(data_folder):
     """A state is the last five regimes, the newest first. The inputs are the last four observations."""
     windows = np.lib.stride_tricks.sliding_window_view(np.loadtxt(data_folder / "classic/gnp_growth.txt"), 5)[:, ::-1]

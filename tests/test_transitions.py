@@ -133,3 +133,13 @@ def test_em_fits_a_periodic_start(rng):
     em = jh.fit_em(start, y, inputs=inputs, tolerance=1e-6)
     assert em.converged
     assert jh.fit_gradient(em.model, y, inputs=inputs).log_probs.max() == pytest.approx(em.log_probs[-1], abs=1e-4)
+
+
+@pytest.mark.slow
+def test_a_start_numbers_its_states_to_suit_a_scheme_of_rates(rng):
+    """The stages only go forward, and their levels are in no order."""
+    scheme, levels = Rates([[0, 0.1, 0], [0, 0, 0.1], [0, 0, 0]]), np.array([4.0, 8.0, 0.0])
+    y, times = rng.normal(np.tile(np.repeat(levels, 10), (12, 1))), np.ones((12, 30, 1))
+    start = jh.initialize(jax.random.key(0), y, inputs=times, states=3, emissions=Gaussian, transitions=scheme)
+    np.testing.assert_allclose(start.emissions.mean, levels, atol=0.3)
+    np.testing.assert_array_equal(start.transitions.rates > 0, scheme.rates > 0)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import overload
 
+import jax
 import numpy as np
 from jax import Array
 
@@ -122,7 +123,12 @@ def initialize(
     if durations is not None:
         models = stays.with_durations(models, path, durations, max_duration)
     if family is not None:
-        models = [moves.with_family(x, family, data.inputs) for x in models]
+
+        def log_prob(model: Model) -> float:
+            return float(sum(map(np.sum, jax.tree.leaves(model.log_prob(y, lengths, inputs=inputs, backend=backend)))))
+
+        models = [moves.with_family(x, family, data.inputs, log_prob if ordered else None) for x in models]
+        ordered = ordered and numbering.is_exchangeable(whole)
     if stationary:
         models = [x.replace(initial=stationary if isinstance(stationary, Stationary) else Stationary()) for x in models]
     if restarts and ordered and not isinstance(durations, Duration):

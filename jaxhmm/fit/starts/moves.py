@@ -1,6 +1,7 @@
 """From a fitted transition matrix to a family of transitions."""
 
 import itertools
+from collections.abc import Callable
 
 import numpy as np
 
@@ -21,14 +22,18 @@ def family(kind: type[Transition] | Transition, states: int, inputs: np.ndarray 
     return kind
 
 
-def with_family(model: Model, template: Transition, inputs: np.ndarray | None) -> Model:
-    return model.replace(transitions=template.resembling(np.asarray(model.transitions, float), inputs))
+def with_family(
+    model: Model, template: Transition, inputs: np.ndarray | None, log_prob: Callable[[Model], float] | None
+) -> Model:
+    """The model with transitions like the template's. Given a `log_prob`, its states may be renumbered to suit them."""
 
+    def convert(model: Model) -> Model:
+        return model.replace(transitions=template.resembling(np.asarray(model.transitions, float), inputs))
 
-def orders(model: Model, template: Transition) -> list[tuple[int, ...]]:
-    """The few numberings of the model's states under which the template allows most of its moves."""
-    matrix, possible, states = np.asarray(model.transitions), template.possible_moves(), model.num_states
-    if possible[~np.eye(states, dtype=bool)].all() or states > MOST_PERMUTED:
-        return [tuple(range(states))]
-    every = itertools.permutations(range(states))
-    return sorted(every, key=lambda order: matrix[np.ix_(order, order)][~possible].sum().round(6))[: 2 * states]
+    matrix, states = np.asarray(model.transitions), model.num_states
+    barred = ~template.possible_moves() & ~np.eye(states, dtype=bool)
+    if log_prob is None or not barred.any() or states > MOST_PERMUTED:
+        return convert(model)
+    # The matrix was fitted to all the sequences end to end, so it only draws up a short list.
+    orders = sorted(itertools.permutations(range(states)), key=lambda x: matrix[np.ix_(x, x)][barred].sum().round(6))
+    return max((convert(model.reordered(x)) for x in orders[: 2 * states]), key=lambda x: round(log_prob(x), 1))
