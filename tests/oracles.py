@@ -52,7 +52,7 @@ def segment_weights(model, length):
     return log(initial), log(transitions), log(ending), log(closing * final)
 
 
-def enumerate_segmentations(model, scores, end_scores=None, moves=None):
+def enumerate_segmentations(model, scores, end_scores=None, moves=None, segment_scores=None):
     """Inference by listing every segmentation. `moves[t]` replaces the transitions after position t."""
     length, states = scores.shape
     initial, transitions, ending, closing = segment_weights(model, length)
@@ -64,6 +64,8 @@ def enumerate_segmentations(model, scores, end_scores=None, moves=None):
                 total = weight + entering[state] + scores[start:stop, state].sum()
                 total += (closing if stop == length else ending)[state, stop - start]
                 total += 0 if end_scores is None else end_scores[stop - 1, state]
+                if segment_scores is not None:
+                    total += segment_scores[stop - 1, min(stop - start, segment_scores.shape[1]) - 1, state]
                 if total > -np.inf and stop == length:
                     found.append((total, [*segments, (state, start, stop)]))
                 elif total > -np.inf:

@@ -14,9 +14,9 @@ from jaxhmm.engine.sampling import sample
 
 if TYPE_CHECKING:
     from jaxhmm.engine.chain import Chain
-    from jaxhmm.inference import filter, log_prob, posterior, sample_path, smooth, viterbi
+    from jaxhmm.inference import best_paths, entropy, filter, log_prob, posterior, sample_path, smooth, viterbi
 else:
-    _ON_BATCHES = ["filter", "log_prob", "posterior", "sample_path", "smooth", "viterbi"]
+    _ON_BATCHES = ["best_paths", "entropy", "filter", "log_prob", "posterior", "sample_path", "smooth", "viterbi"]
     __getattr__ = lazy.exports(__name__, {"jaxhmm.engine.chain": ["Chain"], "jaxhmm.inference": _ON_BATCHES})
 
 __all__ = [
@@ -26,6 +26,8 @@ __all__ = [
     "Path",
     "Posterior",
     "Viterbi",
+    "best_paths",
+    "entropy",
     "filter",
     "log_prob",
     "posterior",
