@@ -31,6 +31,8 @@ def test_rates_give_the_matrix_exponential(tolerance):
     found = np.exp(Rates(RATES).log_matrices(times[:, None]))
     wanted = [linalg.expm((RATES - np.diag(RATES.sum(1))) * min(t, 100)) for t in times]
     np.testing.assert_allclose(found, wanted, rtol=tolerance)
+    alone = [np.exp(Rates(RATES).log_matrices(np.array([[t]]))[0]) for t in times]
+    np.testing.assert_allclose(alone, wanted, rtol=tolerance)
 
     # A chain that only moves on keeps its zeros, and the chance of not having moved, however small.
     found = Rates(np.triu(RATES)).log_matrices(times[:, None])

@@ -18,6 +18,7 @@ from jaxhmm.parameters import Parameter, parameter
 from jaxhmm.transitions.base import LEAST_START, Transition
 
 BITS, DIGITS = 8, 6  # a time is counted in ticks of the fastest state, as up to 6 digits of 8 bits
+MOST_UNTABLED = 16  # states up to which a lone time goes bit by bit, in a program that compiles sooner
 TERMS = 18  # of the exponential series, beyond the K - 1 jumps that it may take to reach a state: 1 / 18! is 2e-16
 
 
@@ -145,9 +146,14 @@ def _times_power(matrices: Array, base: Array, exponents: Array) -> Array:
         products = _multiply(jnp.concatenate([table, base[None]]), base[None])
         return (jnp.where(chosen[:, None, None], products[:-1], table), products[-1]), None
 
+    exponents = jnp.minimum(exponents, math.ldexp(0.5, BITS * DIGITS))
+    if len(matrices) == 1 and len(base) <= MOST_UNTABLED:
+        bits = jnp.floor(exponents[None] / (2.0 ** np.arange(BITS * DIGITS)).astype(base.dtype)[:, None]) % 2 == 1
+        return lax.scan(square, (matrices, base), bits)[0][0]
+
     @jax.checkpoint
     def digit(carry: tuple[Array, Array], unit: Array) -> tuple[tuple[Array, Array], None]:
-        left = jnp.floor(jnp.minimum(exponents, math.ldexp(0.5, BITS * DIGITS)) / unit)
+        left = jnp.floor(exponents / unit)
 
         def apply(matrices: Array, base: Array) -> tuple[Array, Array]:
             (table, base), _ = lax.scan(square, (identities, base), has_bit)
