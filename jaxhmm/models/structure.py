@@ -170,6 +170,8 @@ class Structure(Parameters):
     def job(self, rows: int, length: int) -> Job:
         """What the cost of so many sequences of this length depends on."""
         width = self.num_states if self.varying else math.prod(self.emissions.event_shape)
+        if isinstance(self.transitions, Transition):  # its covariates may outnumber the entries of its matrices
+            width = max(width, math.ceil(self.transitions.num_inputs / self.num_states))
         return Job(rows, length, self.num_states, self.longest, width)
 
     @abc.abstractmethod
