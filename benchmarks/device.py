@@ -19,7 +19,9 @@ from jaxhmm import backends
 
 SECONDS = 430  # after which no further row is started
 SMALL = [(40, 100, 3, 0), (40, 100, 3, 6)]  # (B, T, K, D), with D = 0 for an HMM
-TIMED = [(4096, 1000, 8, 0), (1024, 1000, 8, 50), (1, 10**6, 4, 0), (1, 10**5, 4, 50)]
+BATCHES, LONG = [(4096, 1000, 8, 0), (1024, 1000, 8, 50)], [(1, 10**6, 4, 0), (1, 10**5, 4, 50)]
+TIMED = {"log_prob": BATCHES + LONG, "posterior": BATCHES + LONG, "gradient": BATCHES, "viterbi": BATCHES}
+MOST_STEPPED = 10**4  # positions on which a peer that steps through a long sequence is timed. Its time is scaled up
 CHECKED_ROWS = 4
 
 
@@ -44,10 +46,16 @@ def check(found: jh.engine.Posterior, exact: jh.engine.Posterior) -> str:
 
 def rivals(model: Any, y: jax.Array, work: str) -> dict[str, float]:
     """The peers' seconds. The textbook's gradient stands for its posterior."""
-    if isinstance(model, jh.HMM):
-        found = {name: make(model, y) for name, make in peers.available().items() if name != "hmmlearn"}
-        return {name: measure(calls[work.replace("gradient", "jit(grad)")]).seconds for name, calls in found.items()}
-    return {} if work == "viterbi" else {"textbook": measure(functools.partial(TEXTBOOK[work], model, y)).seconds}
+    part, seconds = y[:, :MOST_STEPPED], {}
+    scale = y.shape[1] / part.shape[1]
+    if isinstance(model, jh.HSMM):
+        return {"textbook": scale * measure(lambda: TEXTBOOK[work](model, part)).seconds} if work in TEXTBOOK else {}
+    for name, make in peers.available().items():
+        stepped = "parallel" not in name or work == "viterbi"
+        if name != "hmmlearn":
+            call = make(model, part if stepped else y)[work.replace("gradient", "jit(grad)")]
+            seconds[name] = measure(call).seconds * (scale if stepped else 1)
+    return seconds
 
 
 TEXTBOOK = dict.fromkeys(["posterior", "gradient"], jax.jit(jax.grad(lambda *x: textbook.log_prob(*x).sum())))
@@ -76,8 +84,8 @@ def main() -> int:
 
     table = Table("Times, (B, T, K, D)")
     cases = functools.cache(case)
-    for work in ("log_prob", "posterior", "gradient", "viterbi"):
-        for shape in TIMED:
+    for work, shapes in TIMED.items():
+        for shape in shapes:
             if time.monotonic() > deadline:
                 print(f"| {work} | {shape} | skipped: out of time | | | |")
                 continue

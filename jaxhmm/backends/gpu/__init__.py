@@ -73,7 +73,8 @@ class GpuKernel(Gpu):
     interpreted: bool = False
 
     def _doubles(self, lattice: Lattice) -> bool:
-        return not _fits_a_kernel(lattice) and super()._doubles(lattice)
+        """A few long sequences would leave most of a kernel's threads idle."""
+        return super()._doubles(lattice) and (not _fits_a_kernel(lattice) or tuning.gpu_spans(Job.of(lattice)) > 1)
 
     def _loop(self, lattice: Lattice, unroll: int) -> Scan:
         if not _fits_a_kernel(lattice):
