@@ -41,6 +41,12 @@ class Selecting(Parameters):
         return max(self.columns) + 1
 
 
+def with_axis(part: Parameters, values: Values) -> Values:
+    """Values of a part's covariates, with a last axis added if they are several values of its only one."""
+    is_alone = getattr(part, "num_inputs", None) == 1 and not getattr(part, "columns", None)
+    return values[..., None] if is_alone and values.ndim < 2 and values.shape != (1,) else values
+
+
 def check_width(model: Parameters, inputs: Array | np.ndarray | None) -> None:
     """Raise an error unless `inputs` (..., P) have the columns that each part of the model reads."""
     for part in parameters.parts(model):

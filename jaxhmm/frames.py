@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
+from jaxhmm import checks
 from jaxhmm.parameters import Parameters
 
 
@@ -39,7 +40,7 @@ class Framed(Parameters):
     def released(self) -> Self:
         """The same predictor, without its frame."""
         assert self.frame is not None
-        return self.shifted(-self.frame.origin).edit(frame=None)
+        return self.shifted(-checks.namespace(self.frame.origin).asarray(self.frame.origin)).edit(frame=None)
 
 
 def anchor(model: Any, free: Any, observations: Any, inputs: Any) -> tuple[Any, Any]:

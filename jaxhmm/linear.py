@@ -14,7 +14,8 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
 LEAST_RIDGE = 1e-10  # with less, rounding would push a float64 fit about in directions that the data do not fix
-MOST_ELIMINATED = 3  # unknowns that are solved for by hand, which compiles sooner than LAPACK loads
+MOST_ELIMINATED = 16  # unknowns that are solved for by hand, which compiles sooner than LAPACK loads
+MOST_UNROLLED = 3  # of those, up to which that takes no loop
 
 product = functools.partial(jnp.einsum, precision="highest")
 
@@ -85,8 +86,13 @@ def _solve_positive(system: Array, target: Array) -> Array:
     if len(target) > MOST_ELIMINATED:
         times = functools.partial(product, "ij,j->i", system)
         return lax.custom_linear_solve(times, target, lambda _, x: _solve(system, x), symmetric=True)
-    rows = jnp.concatenate([system, target[:, None]], 1)
-    for i in range(len(target)):  # Gauss-Jordan, which needs no pivoting on a positive definite system
-        pivot = rows[i : i + 1] / rows[i, i]
-        rows = jnp.where(jnp.arange(len(rows))[:, None] == i, pivot, rows - rows[:, i : i + 1] * pivot)
-    return rows[:, -1]
+
+    def eliminate(rows: Array, i: int | Array) -> Array:
+        """A step of Gauss-Jordan, which needs no pivoting on a positive definite system."""
+        pivot = rows[i][None] / rows[i, i]
+        return jnp.where(order[:, None] == i, pivot, rows - rows[:, i][:, None] * pivot)
+
+    rows, order = jnp.concatenate([system, target[:, None]], 1), jnp.arange(len(target), dtype=jnp.int32)
+    if len(target) <= MOST_UNROLLED:
+        return functools.reduce(eliminate, range(len(target)), rows)[:, -1]
+    return lax.scan(lambda rows, i: (eliminate(rows, i), None), rows, order)[0][:, -1]

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxhmm import parameters
+from jaxhmm import constraints, parameters
 from jaxhmm.linear import eigh, product, solve_free
 from jaxhmm.parameters import Parameters, Tree
 
@@ -81,14 +81,21 @@ class Offsets(Generic[Family]):
         return self.flatten({k: x.rule.offset(x.value, values[k].value) for k, x in self.fields.items()}) / self.units()
 
     def step(self, local: Quadratic, free: Family) -> Family:
-        """The family after a step in the `free` entries. A step of size r is cut to log(1 + r)."""
-        zeros = self.zeros()
-        # With some of a distribution's entries frozen, an offset moves the others in another way.
-        chart = jax.jacfwd(lambda x: self.to(self.at(zeros + x[None], free)))(zeros[0])
-        curvature = product("gqa,gqr,grb->gab", chart, _absolute(local.curvature), chart)
-        moves = (abs(chart) > 1e-3).any(1)
-        offsets = jax.vmap(solve_free)(curvature, product("gqa,gq->ga", chart, local.gradient), moves)
-        size = _size(local, product("gqa,ga->gq", chart, offsets))
+        """The family after a step in the `free` entries. A step of size r is cut to log(1 + r).
+
+        The curvature must have no negative eigenvalue: see `absolute`.
+        """
+        if any(isinstance(x.rule, constraints.Simplex) for x in self.fields.values()):
+            # With some of a distribution's entries frozen, an offset moves the others in another way.
+            zeros = self.zeros()
+            chart = jax.jacfwd(lambda x: self.to(self.at(zeros + x[None], free)))(zeros[0])
+            curvature = product("gqa,gqr,grb->gab", chart, local.curvature, chart)
+            moves = (abs(chart) > 1e-3).any(1)
+            offsets = jax.vmap(solve_free)(curvature, product("gqa,gq->ga", chart, local.gradient), moves)
+            size = _size(local, product("gqa,ga->gq", chart, offsets))
+        else:
+            offsets = jax.vmap(solve_free)(local.curvature, local.gradient, self.flatten(parameters.named(free)))
+            size = _size(local, offsets)
         return self.at(offsets * jnp.log1p(size) / size, free)
 
     def rebase(self, local: Quadratic, new: Family) -> tuple[Array, Array]:
@@ -112,7 +119,7 @@ def _size(local: Quadratic, offsets: Array) -> Array:
     return jnp.sqrt(jnp.maximum(product("gq,gqr,gr->g", offsets, local.reach, offsets), 1e-24))[:, None]
 
 
-def _absolute(curvature: Array) -> Array:
+def absolute(curvature: Array) -> Array:
     """The matrices with their negative eigenvalues turned round, so that a step leads away from a saddle."""
     scale = jnp.sqrt(jnp.maximum(abs(curvature.diagonal(0, 1, 2)), float(jnp.finfo(curvature.dtype).tiny) ** 0.5))
     scale = lax.stop_gradient(scale[:, None] * scale[..., None])

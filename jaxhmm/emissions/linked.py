@@ -12,10 +12,13 @@ from jax import Array
 
 from jaxhmm import checks, constraints, covariates, parameters, precision
 from jaxhmm.checks import Numbers
+from jaxhmm.compiling import Effort, compiled
 from jaxhmm.covariates import Columns, Selecting, as_columns
 from jaxhmm.emissions import probing
 from jaxhmm.emissions.base import Emission, Recipe
-from jaxhmm.emissions.coordinatewise import Coordinatewise
+from jaxhmm.emissions.categorical import Bernoulli, Categorical
+from jaxhmm.emissions.coordinatewise import Coordinatewise, MultivariateBernoulli, MultivariatePoisson
+from jaxhmm.emissions.counts import Binomial, Poisson
 from jaxhmm.emissions.nested import Shared, Wrapper
 from jaxhmm.emissions.newton import Newton, Sums, derivatives
 from jaxhmm.engine import logspace
@@ -25,6 +28,7 @@ from jaxhmm.parameters import Field, Parameters
 from jaxhmm.scoring import Offsets, Quadratic
 
 LARGEST_LOSS = 1e-4  # the change in a parameter that may come of stating it at covariates of 0
+CANONICAL = Bernoulli, Binomial, Categorical, MultivariateBernoulli, MultivariatePoisson, Poisson  # by their links
 
 
 def _arrays(coefficients: Mapping[str, Numbers]) -> dict[str, Array]:
@@ -39,6 +43,17 @@ def _ties_states(family: Parameters) -> bool:
     rank, own = len(getattr(family, "event_shape", ())), parameters.fields(family)
     shared = {"variance": rank, "covariance": 2}
     return isinstance(family, Shared) or any(getattr(own.get(name), "ndim", None) == n for name, n in shared.items())
+
+
+@compiled
+def _moved(family: Emission, coefficients: dict[str, Array], inputs: Array) -> Emission:
+    """The family's arrays at `inputs` (P,) or (N, P). Compiled one by one, these operations would take a second."""
+
+    def one(row: Array) -> Emission:
+        offsets = {name: product("kp...,p->k...", x, row) for name, x in coefficients.items()}
+        return eqx.filter(parameters.moved(family, offsets), eqx.is_array)
+
+    return one(inputs) if inputs.ndim == 1 else jax.vmap(one)(inputs)
 
 
 class Linked(Newton, Wrapper, Selecting, Framed):
@@ -112,6 +127,8 @@ class Linked(Newton, Wrapper, Selecting, Framed):
             >>> round(float(start.emissions.coefficients["rate"][0, 0]), 1)
             1.0
         """
+        if not names:
+            raise TypeError('Linked.of needs the name of a parameter to link, as in Linked.of(Poisson, "rate")')
 
         def like(y: np.ndarray, states: int, inputs: np.ndarray | None) -> Emission:
             if inputs is None:
@@ -126,7 +143,7 @@ class Linked(Newton, Wrapper, Selecting, Framed):
         """The parameters at some values of the covariates.
 
         Args:
-            inputs: (P,) or (N, P), with the same columns as the model's.
+            inputs: (P,) or (N, P), with the same columns as the model's. Several values of one covariate may be (N,).
 
         Returns:
             The inner family. For N rows, each of its fields has a first axis for them.
@@ -135,13 +152,12 @@ class Linked(Newton, Wrapper, Selecting, Framed):
             >>> jh.emissions.Linked(jh.emissions.Gaussian([0.0], 1.0), {"mean": [[2.0]]}).at([3.0]).mean.tolist()
             [6.0]
         """
-        rows = checks.numbers("inputs", inputs)
+        rows = covariates.with_axis(self, checks.numbers("inputs", inputs))
         checks.shape("inputs", rows, ("P",), ("N", "P"))
         covariates.check_width(self, rows)
         with precision.scope(precision.is_wide(self)):
-            rows = jnp.asarray(rows, checks.float_type(*parameters.floats(self)))
-            found = eqx.filter_vmap(lambda x: parameters.moved(self.family, x))(self._offsets(jnp.atleast_2d(rows)))
-            found = found if rows.ndim == 2 else jax.tree.map(lambda x: x[0] if eqx.is_array(x) else x, found)
+            rows = rows.astype(checks.float_type(*parameters.floats(self)))
+            found = self._moved_by(self._centred(rows))
         return precision.held(found)
 
     @property
@@ -156,6 +172,10 @@ class Linked(Newton, Wrapper, Selecting, Framed):
     def groups(self) -> tuple[int, int]:
         apart = probing.is_built_in(self.family) and not any(map(_ties_states, parameters.parts(self.family)))
         return self.num_states if apart else 1, self.event_shape[0] if isinstance(self.family, Coordinatewise) else 1
+
+    @property
+    def concave(self) -> bool:
+        return type(self.family) in CANONICAL
 
     def log_prob(self, y: Array, inputs: Array | None = None) -> Array:
         return self.family.moved_log_prob(y, self._offsets(inputs), inputs)
@@ -216,8 +236,7 @@ class Linked(Newton, Wrapper, Selecting, Framed):
         return inputs if all(masks[name] is True for name in self.coefficients) else inputs.about_zero()
 
     def shifted(self, by: Array) -> Self:
-        offsets = {name: product("kp...,p->k...", x, by) for name, x in self.coefficients.items()}
-        return self.edit(family=parameters.moved(self.family, offsets))
+        return self.edit(family=self._moved_by(by))
 
     def released(self) -> Self:
         """Inputs of 0 may lie far from the data, where a probability is too close to 1 for float32, or float64."""
@@ -262,7 +281,11 @@ class Linked(Newton, Wrapper, Selecting, Framed):
 
     def _centred(self, inputs: Array | None) -> Array:
         assert inputs is not None
-        return self.select(inputs) if self.frame is None else self.select(inputs) - self.frame.origin[None]
+        own = self.select(inputs)
+        return own if self.frame is None else own - jnp.broadcast_to(self.frame.origin, own.shape)
+
+    def _moved_by(self, inputs: Array) -> Emission:
+        return eqx.combine(_moved(self.family, self.coefficients, inputs, effort=Effort.LEAST), self.family)
 
     def _offsets(self, inputs: Array | None) -> dict[str, Array]:
         """(N, K, ...) how far each linked parameter moves along its link."""

@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxhmm import parameters
 from jaxhmm.emissions.base import Emission, least_weight
-from jaxhmm.scoring import Offsets, Quadratic, Stepping
+from jaxhmm.scoring import Offsets, Quadratic, Stepping, absolute
 
 Sums = tuple[Array, ...]
 
@@ -36,6 +36,11 @@ class Newton(Emission, Stepping):
         """Into how many independent parts each field falls along its first and last axes: see `Offsets`."""
         return 1, 1
 
+    @property
+    def concave(self) -> bool:
+        """Whether the log-density is known to be concave along the links, which saves an eigendecomposition."""
+        return False
+
     def statistics(self, y: Array, weights: Array, inputs: Array | None = None) -> Sums:
         chart = Offsets(self, self.groups)
         return derivatives(lambda offsets: chart.at(offsets).log_prob(y, inputs), weights, chart.zeros())
@@ -52,6 +57,7 @@ class Newton(Emission, Stepping):
         local, visited = self.quadratic(statistics), weight > jnp.maximum(least, least_weight(weight))
         visited = jnp.repeat(visited.reshape(self.groups[0], -1).any(1), self.groups[1])
         local = local._replace(gradient=jnp.where(visited[:, None], local.gradient, 0))
+        local = local if self.concave else local._replace(curvature=absolute(local.curvature))
         return Offsets(self, self.groups).step(local, free)
 
     def rebase(self, weight: Array, statistics: Sums, new: Self) -> Sums:

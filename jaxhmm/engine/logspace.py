@@ -46,7 +46,18 @@ def chances(probs: Array, offsets: Array | None = None) -> tuple[Array, Array]:
     if offsets is None:
         return yes, no
     sure, odds = (probs == 0) | (probs == 1), finite(yes) - finite(no) + offsets
-    return jnp.where(sure, yes, -jnp.logaddexp(0, -odds)), jnp.where(sure, no, -jnp.logaddexp(0, odds))
+    moved = _log_sigmoids(odds)
+    return jnp.where(sure, yes, moved[0]), jnp.where(sure, no, moved[1])
+
+
+@jax.custom_jvp
+def _log_sigmoids(x: Array) -> tuple[Array, Array]:
+    """log sigmoid(x) and log sigmoid(-x), from one exponential and one logarithm."""
+    shared = lax.log1p(lax.exp(-abs(x)))
+    return jnp.minimum(x, 0) - shared, jnp.minimum(-x, 0) - shared
+
+
+_log_sigmoids.defjvps(lambda tangent, _, x: (tangent * lax.logistic(-x), -tangent * lax.logistic(x)))
 
 
 def total(x: Array, axis: int | tuple[int, ...]) -> Array:
