@@ -42,6 +42,11 @@ CASES = {
     r"y must have shape \(\.\.\., T, 2\)": scored("DiagonalGaussian", np.zeros((4, 3))),
     r"Regression needs inputs": scored("Regression", Y),
     r"inputs must be finite": scored("Regression", Y, inputs=np.full((4, 2), np.nan)),
+    r"Linked needs inputs of shape \(\.\.\., T, 2\), got shape \(4, 3\)": scored(
+        "Linked Bernoulli", Y, inputs=np.ones((4, 3))
+    ),
+    r"needs the name of a parameter": lambda: E.Linked.of(E.Poisson),
+    r"pass ZeroInflated.of": lambda: jh.initialize(jax.random.key(0), Y, states=2, emissions=E.ZeroInflated),
     r"allowed must be states": scored("Gaussian", Y, allowed=[0, 1, 2, 0]),
     r"lengths must be whole numbers from 0": lambda: MODEL.log_prob(np.zeros((2, 4)), [4, 5]),
     r"not an iterator": lambda: jh.fit_em(MODEL, iter([Y])),
@@ -60,7 +65,7 @@ CASES = {
 
 @pytest.mark.parametrize("message", CASES)
 def test_the_error_names_the_cause(message):
-    with pytest.raises((ValueError, TypeError), match=message):
+    with pytest.raises((ValueError, TypeError, NotImplementedError), match=message):
         CASES[message]()
 
 

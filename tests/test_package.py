@@ -69,6 +69,7 @@ def test_help_does_not_wait_for_jax():
 
 def test_every_public_name_has_a_docstring():
     for module in (jh, jh.durations, jh.emissions, jh.engine, jh.ion, jh.online, jh.polya, jh.transitions):
+        assert set(module.__all__) <= set(dir(module))  # which editors and the API reference go by
         for name in module.__all__:
             value = getattr(module, name)
             if inspect.isclass(value) or inspect.isfunction(value) or inspect.ismodule(value):

@@ -108,6 +108,19 @@ def test_forecasts_have_the_right_moments():
     found = np.column_stack([futures, futures.prod(1)])
     assert (abs(found.mean(0) - expected) < 4 * stats.sem(found)).all()
 
+    quiet, busy = MODEL.forecast_observations(KEY, [MODEL.filter([0, 1, 0]).state, seen.state], 1, samples=samples)
+    assert [quiet.mean(), busy.mean()] == pytest.approx([MOVES[0] @ rates, expected[0]], abs=0.3)
+
+
+def test_several_values_of_one_covariate_need_no_axis():
+    values, slopes = np.array([-1.0, 0.0, 2.0]), [[[0], [1]], [[0], [0]]]
+    shares = MODEL.replace(transitions=jh.transitions.Logistic(np.zeros((2, 2)), slopes)).stationary_distribution(
+        values
+    )
+    np.testing.assert_allclose(shares[:, 0], 0.5 / (0.5 + special.expit(values)))
+    family = jh.emissions.Linked(MODEL.emissions, {"rate": [[1.0], [0.0]]})
+    np.testing.assert_allclose(family.at(values).rate[:, 0], np.exp(values))
+
 
 @pytest.mark.parametrize(
     ("family", "y", "expected"),

@@ -145,3 +145,37 @@ def test_a_start_numbers_its_states_to_suit_a_scheme_of_rates(rng):
     start = jh.initialize(jax.random.key(0), y, inputs=times, states=3, emissions=Gaussian, transitions=scheme)
     np.testing.assert_allclose(start.emissions.mean, levels, atol=0.3)
     np.testing.assert_array_equal(start.transitions.rates > 0, scheme.rates > 0)
+
+
+@pytest.mark.slow
+def test_a_start_gives_each_part_its_own_columns(rng):
+    inputs, waking = rng.normal(size=(2000, 2)), Logistic([[0, -2], [-2, 0]], [[[0], [1.5]], [[0], [0]]], columns=[1])
+    counts = jh.emissions.Linked(jh.emissions.Poisson([1.0, 9.0]), {"rate": [[0.5], [-0.2]]}, columns=[0])
+    y = jh.HMM([1, 0], waking, counts).sample(jax.random.key(0), 2000, inputs=inputs).observations
+    kinds = {"emissions": counts.of(jh.emissions.Poisson, "rate", columns=[0]), "transitions": Logistic.of(columns=[1])}
+    model = jh.fit_em(jh.initialize(jax.random.key(1), y, inputs=inputs, states=2, **kinds), y, inputs=inputs).model
+    np.testing.assert_allclose(model.transitions.coefficients, waking.coefficients, atol=0.3)
+    np.testing.assert_allclose(model.emissions.coefficients["rate"], counts.coefficients["rate"], atol=0.1)
+
+
+class Restless(Transition):
+    """It has no derivative at a covariate of 0."""
+
+    decay: jax.Array = jh.parameter(jh.constraints.POSITIVE)
+    num_states, num_inputs = 2, 1
+
+    def log_matrices(self, inputs):
+        log_stay = -self.decay * inputs[:, :, None]
+        return jnp.where(np.eye(2, dtype=bool)[None], log_stay, jnp.log(-jnp.expm1(log_stay)))
+
+
+@pytest.mark.slow
+def test_a_family_of_your_own_sees_only_covariates_that_occur(rng):
+    """The sequences are padded, and so is their number."""
+    states, inputs = (rng.random((19, 30)) < 0.1).cumsum(1) % 2, np.full((19, 30), 2.0)
+    model = jh.HMM([0.5, 0.5], Restless(0.5), Gaussian([0.0, 1.0], 1.0))
+    options = {"allowed": states, "frozen": "emissions"}
+    fit = jh.fit_gradient(model, states, inputs=inputs, **options)
+    assert np.exp(-2 * fit.model.transitions.decay) == pytest.approx(np.mean(np.diff(states) == 0), abs=1e-4)
+    with pytest.raises(ValueError, match="no finite gradient at the starting parameters"):
+        jh.fit_gradient(model, states, inputs=np.where(np.arange(30) == 29, 0, inputs), **options)

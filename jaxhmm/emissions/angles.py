@@ -13,7 +13,7 @@ from jax.scipy.special import i0e, i1e
 from jaxhmm import checks, special
 from jaxhmm.constraints import FRACTION, POSITIVE
 from jaxhmm.emissions.base import Emission, least_weight, weighted_sum
-from jaxhmm.parameters import Parameter, parameter
+from jaxhmm.parameters import Parameter, Tree, parameter
 
 LEAST_RESULTANT = 1e-6  # the distribution is then uniform to that precision
 
@@ -202,3 +202,14 @@ def _odds(concentration: Array) -> Array:
     large = concentration > (20 if concentration.dtype == jnp.float32 else 300)
     series = special.polynomial([0, 1 / 2, 1 / 8, 1 / 8, 25 / 128, 13 / 32], 1 / jnp.where(large, concentration, 1))
     return jnp.where(large, 1 / series - 1, cosine / jnp.where(large, 1, 1 - cosine))
+
+
+def with_principal_means(model: Tree) -> Tree:
+    """A concrete model, with the means of its angles from -pi to pi."""
+
+    def turned(part: Any) -> Any:
+        if not isinstance(part, Circular):
+            return part
+        return part.edit(mean=np.angle(np.exp(1j * np.asarray(part.mean))).astype(part.mean.dtype))
+
+    return jax.tree.map(turned, model, is_leaf=lambda x: isinstance(x, Circular))

@@ -70,7 +70,8 @@ class Emission(Parameters):
     @classmethod
     def like(cls, y: Any, states: int, inputs: Any = None) -> Self:
         """A family of identical states on the scale of the (N, *event) observations `y`, for `initialize`."""
-        raise NotImplementedError(f"{cls.__name__} cannot be built from data alone; pass an instance of it")
+        cure = f"{cls.__name__}.of(...), or an instance" if hasattr(cls, "of") else "an instance of it"
+        raise NotImplementedError(f"{cls.__name__} cannot be built from data alone; pass {cure}")
 
     @property
     def event_shape(self) -> tuple[int, ...]:

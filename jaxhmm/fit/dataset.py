@@ -244,7 +244,7 @@ _over_shards = compiled(sharding.over_shards)
 
 
 class Impossible(ValueError):
-    """A model gives some sequence no finite log-likelihood."""
+    """A model gives some sequence no finite log-likelihood, or no finite gradient of it."""
 
 
 def require_possible(log_probs: np.ndarray) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 from jaxhmm import progress
 from jaxhmm.fit import stopping
 from jaxhmm.fit.coordinates import Point, flatten
-from jaxhmm.fit.dataset import Dataset, require_possible
+from jaxhmm.fit.dataset import Dataset, Impossible, require_possible
 
 
 class Record:
@@ -38,6 +38,11 @@ class Record:
         iteration, slope = next(self._ticks), float(np.linalg.norm(flatten(point.gradient))) / self.watch.count
         if not iteration:
             require_possible(point.log_probs)
+            if not np.isfinite(slope):
+                raise Impossible(
+                    "the likelihood has no finite gradient at the starting parameters. Look for a logarithm, a root or "
+                    "a quotient at 0 in your own family or build, even in a branch that jnp.where does not take"
+                )
         if not iteration or point.total >= self.best.total:
             self.best = point
         if not np.isfinite(point.total + slope):

@@ -210,22 +210,32 @@ class Model(Structure):
             return [x.states for x in self.filter([unknown(x) for x in state], **options)]
         return self.filter(unknown(state), **options).states
 
+    @overload
     def forecast_observations(
         self, key: Array, state: FilterState, steps: int, *, samples: int = 1000, inputs: Numbers | None = None
-    ) -> np.ndarray:
+    ) -> np.ndarray: ...
+
+    @overload
+    def forecast_observations(
+        self, key: Array, state: list[FilterState], steps: int, *, samples: int = 1000, inputs: Numbers | None = None
+    ) -> list[np.ndarray]: ...
+
+    def forecast_observations(
+        self, key: Array, state: Any, steps: int, *, samples: int = 1000, inputs: Any = None
+    ) -> Any:
         """Draws of the next observations. Their mean is a forecast, and their quantiles are its intervals.
 
         Each draw is one whole future, so sums and maxima over its steps have the right distribution too.
 
         Args:
             key: A JAX random key.
-            state: The `.state` of `filter`, for one sequence or for a padded batch.
+            state: The `.state` of `filter`, or a list of them.
             steps: How many positions.
             samples: How many futures.
-            inputs: (..., steps, P) their covariates.
+            inputs: (..., steps, P) their covariates, or a list.
 
         Returns:
-            (samples, ..., steps, *event) floats, which are NaN after the process has ended.
+            (samples, ..., steps, *event) floats, which are NaN after the process has ended; or a list.
 
         Example:
             >>> model = jh.HMM([0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]], jh.emissions.Poisson([1.0, 9.0]))
@@ -235,14 +245,21 @@ class Model(Structure):
         """
         checks.count("steps", steps, least=1)
         checks.count("samples", samples, least=1)
-        return outlook.draws(self, self.filter, key, state, steps, samples, inputs)
+        if not isinstance(state, list):
+            return outlook.draws(self, self.filter, key, state, steps, samples, inputs)
+        if inputs is not None and len(inputs) != len(state):
+            raise ValueError(f"inputs must have one entry for each of the {len(state)} states, got {len(inputs)}")
+        each = zip(
+            jax.random.split(key, len(state)), state, [None] * len(state) if inputs is None else inputs, strict=True
+        )
+        return [outlook.draws(self, self.filter, own, start, steps, samples, x) for own, start, x in each]
 
     def stationary_distribution(self, inputs: Numbers | None = None) -> Array:
         """The share of its time that the process spends in each state, in the long run. It can be differentiated.
 
         Args:
             inputs: (..., P) for transitions with covariates. Each row gives the distribution if it held for ever.
-                `Rates` need none.
+                Several values of one covariate may be (N,). `Rates` need none.
 
         Returns:
             (..., K).

@@ -12,7 +12,7 @@ from jax import Array
 from jaxhmm import checks, parameters, precision
 from jaxhmm.checks import Numbers
 from jaxhmm.compiling import Effort, compiled
-from jaxhmm.covariates import check_width
+from jaxhmm.covariates import check_width, with_axis
 from jaxhmm.emissions import Emission
 from jaxhmm.engine import logspace
 from jaxhmm.engine.equilibrium import stationary
@@ -33,7 +33,7 @@ def stationary_distribution(model: Structure, inputs: Numbers | None) -> Array:
     if inputs is None and isinstance(model.transitions, Rates):  # any time gives the same, so take one that suits them
         arrays = checks.namespace(model.transitions.rates)
         inputs = arrays.full(width, 1 / arrays.maximum(arrays.max(model.transitions.rates), 1e-30))
-    covariates = np.zeros(0) if inputs is None else checks.numbers("inputs", inputs)
+    covariates = np.zeros(0) if inputs is None else with_axis(model.transitions, checks.numbers("inputs", inputs))
     if width and (inputs is None or not covariates.ndim or covariates.shape[-1] < width):
         found = "none" if inputs is None else f"shape {covariates.shape}"
         raise ValueError(f"these transitions need inputs of shape (..., {width}), to be held constant; got {found}")

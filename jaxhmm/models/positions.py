@@ -33,9 +33,19 @@ def blank_padding(batch: Batch) -> Batch:
 def blank(batch: Batch, padding: Array) -> Batch:
     """The batch with the positions of a (B, T) mask marked as missing."""
     y = jnp.where(padding.reshape(*padding.shape, *(1,) * (batch.y.ndim - 2)), jnp.nan, batch.y)
-    inputs = None if batch.inputs is None else jnp.where(padding[..., None], 0, batch.inputs)
+    inputs = (
+        None if batch.inputs is None else jnp.where(padding[..., None], _stand_ins(batch.inputs, padding), batch.inputs)
+    )
     allowed = None if batch.allowed is None else padding[..., None] | batch.allowed
     return batch._replace(y=y, inputs=inputs, allowed=allowed)
+
+
+def _stand_ins(inputs: Array, padding: Array) -> Array:
+    """(B, 1, P) covariates from the data. At others, such as 0, a user's family may have no derivative."""
+    if not padding.size:
+        return inputs
+    first, present = jnp.where(padding[:, :1, None], 0, inputs[:, :1]), ~padding[:, 0]
+    return jax.lax.stop_gradient(jnp.where(present[:, None, None], first, first[present.argmax()][None]))
 
 
 def flatten(emissions: Emission, batch: Batch) -> Batch:

@@ -95,12 +95,17 @@ def covariates(name: str, value: Any, positions: tuple[int, ...]) -> Any:
 def _arrays(emissions: Emission, given: Batch, item: str) -> Batch:
     """Arrays of the right shapes, each in its own type."""
     event, name = emissions.event_shape, f"y{item}"
-    y = checks.numbers(name, given.y)
+    try:
+        y = checks.numbers(name, given.y)
+    except TypeError as error:
+        if not checks.is_table(given.y):
+            raise
+        raise TypeError(f"{error}. For a table with a column of IDs or labels, use jaxhmm.from_table") from None
     if y.shape == (0,):
         y = y.reshape(0, *event)
     rank = y.ndim - len(event)
     if rank < 1 or y.shape[rank:] != event or (item and rank > 1):
-        wanted = ", ".join(map(str, ("T" if item else "..., T", *event)))
+        wanted = ", ".join(map(str, ("T" if item else "..., T", *event))) + "," * bool(item and not event)
         cure = "; ravel() a column" if y.shape[1:] == (1,) and not event else ""
         raise ValueError(
             f"{name} must have shape ({wanted}) for {type(emissions).__name__} emissions, got {y.shape}{cure}"

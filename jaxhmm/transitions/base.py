@@ -1,8 +1,10 @@
 """What a family of transitions provides."""
 
 import abc
+import dataclasses
 import math
-from typing import Self
+from collections.abc import Callable
+from typing import Generic, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -102,3 +104,13 @@ class Transition(scoring.Stepping):
 
     def _at_ones(self) -> Array:
         return self.along(jnp.ones(self.num_inputs, checks.float_type(*parameters.floats(self))))
+
+
+Family = TypeVar("Family", bound=Transition, covariant=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe(Generic[Family]):
+    """What `initialize` needs of a class of transitions, with its options chosen."""
+
+    like: Callable[[int, np.ndarray], Family]

@@ -9,12 +9,13 @@ import numpy as np
 from jax import Array
 
 from jaxhmm import checks
+from jaxhmm.checks import Numbers
 from jaxhmm.covariates import Columns, Selecting, as_columns
 from jaxhmm.engine import logspace
 from jaxhmm.frames import Frame, Framed
 from jaxhmm.linear import product, solve_free
 from jaxhmm.parameters import Parameter, parameter
-from jaxhmm.transitions.base import LEAST_START, Transition
+from jaxhmm.transitions.base import LEAST_START, Recipe, Transition
 
 
 def _mask(value: Any) -> Any:
@@ -80,7 +81,29 @@ class Logistic(Transition, Selecting, Framed):
 
     @classmethod
     def like(cls, states: int, inputs: np.ndarray) -> Self:
-        return cls(np.zeros((states, states)), np.zeros((states, states, inputs.shape[-1])))
+        return cls.of().like(states, inputs)
+
+    @classmethod
+    def of(cls, columns: Numbers | None = None, possible: Numbers | None = None) -> Recipe[Self]:
+        """Transitions with these options, which `initialize` builds from the data.
+
+        Args:
+            columns: Those of the inputs to read. The default is all.
+            possible: A boolean mask (K, K) of the moves that can happen. The default is all.
+
+        Returns:
+            What to pass as `transitions=`.
+
+        Example:
+            >>> jh.transitions.Logistic.of(columns=[2]).like(2, np.zeros((9, 3))).coefficients.shape
+            (2, 2, 1)
+        """
+
+        def like(states: int, inputs: np.ndarray) -> Any:
+            count = len(as_columns(columns) or range(inputs.shape[-1]))
+            return cls(np.zeros((states, states)), np.zeros((states, states, count)), possible, columns)
+
+        return Recipe(like)
 
     def resembling(self, matrix: np.ndarray, inputs: np.ndarray | None) -> Self:
         logits = np.log(np.maximum(matrix, LEAST_START))
@@ -102,9 +125,10 @@ class Logistic(Transition, Selecting, Framed):
 
     def shifted(self, by: Any) -> Self:
         # The reference entries stay where they are, and the others make up for them.
-        shift = product("ijp,p->ij", self.coefficients, by)
+        arrays = checks.namespace(self, by)
+        shift = (arrays.asarray(self.coefficients) * arrays.asarray(by)[None, None]).sum(-1)
         shift -= shift[np.arange(len(shift)), self._reference][:, None]
-        return self.edit(intercept=self.intercept + jnp.where(self._possible, shift, 0))
+        return self.edit(intercept=arrays.asarray(self.intercept) + arrays.where(self._possible, shift, 0))
 
     def statistics(self, inputs: Array, counts: Array) -> tuple[Array, Array]:
         """The gradient and curvature of the expected log-likelihood, from `inputs` (N, P) and `counts` (N, K, K)."""

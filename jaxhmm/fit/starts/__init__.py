@@ -11,16 +11,16 @@ from jaxhmm import checks, precision
 from jaxhmm.backends import Name
 from jaxhmm.checks import Numbers
 from jaxhmm.durations import Duration
-from jaxhmm.emissions import Emission, probing
+from jaxhmm.emissions import Emission, angles, probing
 from jaxhmm.emissions.base import Recipe
 from jaxhmm.fit import numbering, seeds
 from jaxhmm.fit.starts import moves, race, stays, templates
 from jaxhmm.models import HMM, Model, reading
 from jaxhmm.models.data import Batch
-from jaxhmm.transitions import Stationary, Transition
+from jaxhmm.transitions import Stationary
 
 Emissions = type[Emission] | Recipe | Sequence[type[Emission] | Recipe] | Emission | None
-Transitions = type[Transition] | Transition | None
+Transitions = moves.Kind | None
 Durations = type[Duration] | Duration | None
 
 
@@ -87,8 +87,8 @@ def initialize(
         emissions: A class from `jaxhmm.emissions`; or a list of scalar ones, for their `Product`; or an instance,
             whose structure and zeros are kept. `Linked.of` and `ZeroInflated.of` stand for classes. The default is
             Gaussian, with full covariances for vectors.
-        transitions: A class from `jaxhmm.transitions`, or an instance, whose structure and zeros are kept. The
-            default is one matrix.
+        transitions: A class from `jaxhmm.transitions`, or an instance, whose structure and zeros are kept.
+            `Logistic.of` stands for a class. The default is one matrix.
         durations: For an HSMM: a class from `jaxhmm.durations`, or an instance, which is used as it is.
         max_duration: Where their geometric tail starts. The default follows the data, and a fit may raise it.
         stationary: Whether the model starts in its stationary distribution, or in a uniform one that is then fitted.
@@ -119,7 +119,8 @@ def initialize(
     course = data if reads else data._replace(inputs=None)
     found, path = race.run(template, course, seeds.generator(key), restarts or 1, ordered, backend)
 
-    models = [precision.narrowed(x, data.y.dtype).replace(initial=uniform.astype(data.y.dtype)) for x in found]
+    models = [precision.narrowed(angles.with_principal_means(x), data.y.dtype) for x in found]
+    models = [x.replace(initial=uniform.astype(data.y.dtype)) for x in models]
     if durations is not None:
         models = stays.with_durations(models, path, durations, max_duration)
     if family is not None:

@@ -7,15 +7,18 @@ import numpy as np
 
 from jaxhmm.models import Model
 from jaxhmm.transitions import Transition
+from jaxhmm.transitions.base import Recipe
+
+Kind = type[Transition] | Recipe[Transition] | Transition
 
 MOST_PERMUTED = 7  # states, all of whose orders are compared
 
 
-def family(kind: type[Transition] | Transition, states: int, inputs: np.ndarray | None) -> Transition:
+def family(kind: Kind, states: int, inputs: np.ndarray | None) -> Transition:
     """`kind` is the `transitions` of `initialize`."""
-    if isinstance(kind, type) and issubclass(kind, Transition):
+    if isinstance(kind, Recipe) or (isinstance(kind, type) and issubclass(kind, Transition)):
         if inputs is None:
-            raise ValueError(f"{kind.__name__} transitions need inputs")
+            raise ValueError(f"{getattr(kind, '__name__', 'these')} transitions need inputs")
         return kind.like(states, inputs)
     if not isinstance(kind, Transition):
         raise TypeError(f"transitions must be a class from jaxhmm.transitions, or an instance; got {kind!r}")
