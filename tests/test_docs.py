@@ -16,7 +16,8 @@ import jaxhmm as jh
 from jaxhmm.sklearn import HMMEstimator
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+SLOW = {"6_tables", "covariates", "migrating", "parametrisations", "tables"}
 METHODS = [
     "log_prob",
     "posterior",
@@ -40,9 +41,11 @@ def blocks(path):
     return ["".join(cell["source"]) for cell in json.loads(path.read_text())["cells"] if cell["cell_type"] == "code"]
 
 
-@pytest.mark.parametrize(
-    "path", [*filter(blocks, PAGES), *sorted(ROOT.glob("notebooks/*.ipynb"))], ids=lambda x: x.stem
-)
+def case(path):
+    return pytest.param(path, id=path.stem, marks=[pytest.mark.slow] if path.stem in SLOW else [])
+
+
+@pytest.mark.parametrize("path", [case(x) for x in (*filter(blocks, PAGES), *sorted(ROOT.glob("notebooks/*.ipynb")))])
 @pytest.mark.filterwarnings("ignore:FigureCanvasAgg is non-interactive")
 def test_examples_run(path, float32, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
@@ -71,6 +74,10 @@ def public_callables():
     values += [getattr(jh.HMM, name) for name in (*METHODS, "dynamics", "replace")] + [
         jh.store.extra,
         jh.Sequences.per_row,
+        jh.emissions.Linked.at,
+        jh.emissions.Linked.of,
+        jh.emissions.ZeroInflated.of,
+        jh.transitions.Logistic.of,
         HMMEstimator,
     ]
     made_for_users = jh.Fit, jh.Sequences, jh.Summary, jh.online.State, jh.transitions.Stationary
