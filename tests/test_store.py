@@ -14,10 +14,11 @@ from tests.builders import FAMILIES, assert_trees_close, sticky, two_levels
 
 D = jh.durations
 KEPT = Path(__file__).parent / "data/version_1"
+NEWER = "Beta", "Binomial", "Linked", "Weibull", "WrappedCauchy", "ZeroInflated"  # than version 1
 
 
-def models():
-    """Between them, these hold every type of family."""
+def models(without=()):
+    """Between them, these hold every type of family, but for the emissions whose names start with one of `without`."""
     parts = [D.Fixed([2]), D.Uniform([0], [3]), D.Geometric([0.5]), D.Table([[0, 1]]), D.Poisson([1.0], 5)]
     parts += [
         D.NegativeBinomial([1.0], [2.0], 5),
@@ -29,7 +30,7 @@ def models():
         np.eye(8)[0], logistic, D.Mixed(parts), jh.emissions.Poisson(np.arange(8)), np.ones(8), censored=False
     )
     plain = [sticky(FAMILIES[name]()) for name in FAMILIES if name in ("Autoregressive", "MarkovChain")]
-    rest = [FAMILIES[name]() for name in FAMILIES if name not in ("Autoregressive", "MarkovChain")]
+    rest = [FAMILIES[name]() for name in FAMILIES if not name.startswith(("Autoregressive", "MarkovChain", *without))]
     return [semi, *plain, jh.HMM("stationary", np.eye(2)[::-1], jh.emissions.Product(rest))]
 
 
@@ -50,7 +51,7 @@ def test_models_come_back_equal(tmp_path):
 
 
 def test_version_1_models_still_open():
-    for i, model in enumerate(models()):
+    for i, model in enumerate(models(without=NEWER)):
         assert eqx.tree_equal(jh.load(KEPT / f"model_{i}.jaxhmm"), model)
 
 
