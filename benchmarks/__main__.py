@@ -7,7 +7,7 @@ from benchmarks.timing import describe_machine
 
 NAMES = ["first_answer", "starts", "stays", "hmm", "hsmm", "online", "features", "breadth", "scale", "polya", "ion"]
 
-NAMES += ["fitting", "coverage", "covariates", "glm"]
+NAMES += ["fitting", "coverage", "covariates", "glm", "mechanism"]
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(NAMES):

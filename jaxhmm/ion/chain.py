@@ -10,8 +10,8 @@ from scipy import special
 import jaxhmm as jh
 from jaxhmm.ion import events, starts
 from jaxhmm.ion.emission import Levels, previous
+from jaxhmm.ion.markov import SLOTS, equilibrium
 
-SLOTS = 8  # models are padded to a multiple of this many states, so that they share one compiled program
 SHORT = 2**19  # samples, beyond which that padding costs more than compiling
 WINDOW, MARGIN = 2**17, 2**12
 ITERATIONS = 4
@@ -41,7 +41,7 @@ class Chain(NamedTuple):
     @property
     def occupancy(self) -> np.ndarray:
         """(L,) the levels' probabilities at equilibrium."""
-        return equilibrium(self.transitions - np.eye(len(self.level))) @ self.members
+        return equilibrium(self.transitions) @ self.members
 
     @property
     def edge(self) -> int:
@@ -78,7 +78,7 @@ class Chain(NamedTuple):
         level = np.pad(self.level, (0, extra), "edge")
         mean, deviation, correlation = (getattr(self, name)[level] for name in PER_LEVEL)
         emissions = Levels(mean, deviation, correlation, self.transit, self.width, level.astype(np.int32))
-        initial = equilibrium(self.transitions - np.eye(len(self.level)))
+        initial = equilibrium(self.transitions)
         return jh.HMM(np.pad(initial, (0, extra)), np.pad(self.transitions, (0, extra)), emissions)
 
     def _model_for(self, episodes: Sequence[np.ndarray]) -> jh.HMM:
@@ -148,7 +148,7 @@ class Chain(NamedTuple):
                 backend=backend(),
             ).model
         transitions = np.asarray(model.transitions, float)[: len(self.level), : len(self.level)]
-        busiest = (self.members * equilibrium(transitions - np.eye(len(transitions)))[:, None] + self.members).argmax(0)
+        busiest = (self.members * equilibrium(transitions)[:, None] + self.members).argmax(0)
         fitted = start._replace(
             **{name: np.asarray(getattr(model.emissions, name), float)[busiest] for name in PER_LEVEL},
             transit=float(cast(Levels, model.emissions).transit),
@@ -198,7 +198,7 @@ class Chain(NamedTuple):
         names = np.where(np.isin(self.level, levels), -1, np.arange(len(self.level)))
         kept, index = np.unique(np.stack([self.level, names], 1), axis=0, return_inverse=True)
         groups = np.eye(len(kept))[index]
-        flux = groups.T @ (equilibrium(self.transitions - np.eye(len(index)))[:, None] * self.transitions) @ groups
+        flux = groups.T @ (equilibrium(self.transitions)[:, None] * self.transitions) @ groups
         return self._replace(level=kept[:, 0], transitions=flux / flux.sum(1, keepdims=True))
 
     def simplest(self, episodes: Sequence[np.ndarray]) -> "Chain":
@@ -215,10 +215,3 @@ class Chain(NamedTuple):
 def backend() -> Literal["cpu", "auto"]:
     """An analysis makes a hundred passes over the data, so the CPU's tuned code is worth compiling at once."""
     return "cpu" if jax.default_backend() == "cpu" else "auto"
-
-
-def equilibrium(generator: np.ndarray) -> np.ndarray:
-    """The (K,) stationary distribution of a (K, K) matrix whose rows sum to 0, kept above 0."""
-    size, scale = len(generator), max(abs(generator).max(), 1e-300)
-    shares = np.linalg.lstsq(np.vstack([generator.T / scale, np.ones(size)]), np.eye(size + 1)[-1], rcond=None)[0]
-    return np.maximum(shares, 1e-12) / np.maximum(shares, 1e-12).sum()

@@ -35,6 +35,12 @@ class Levels(Emission):
         transit: () the share of samples in transit.
         width: () their standard deviation. All levels share it, so it divides them at half amplitude.
         level: (K,) integers. States with the same one are fitted to the same current and noise.
+
+    Example:
+        >>> family = jh.ion.Levels([0.0, 1.0], [0.1, 0.1], [0.0, 0.0], transit=0.01, width=0.3, level=[0, 1])
+        >>> y = np.array([0.1, 0.9, 1.0], "float32")
+        >>> jh.HMM([0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]], family).viterbi(y, inputs=jh.ion.previous(y)).path.tolist()
+        [0, 1, 1]
     """
 
     mean: Parameter = parameter()
@@ -131,10 +137,18 @@ class Levels(Emission):
 
 
 def previous(y: np.ndarray, settled: np.ndarray | bool = True) -> np.ndarray:
-    """The (T, 3) inputs of `Levels` for a sequence (T,).
+    """The inputs that `Levels` needs for a sequence.
 
-    They are each sample's predecessor, whether that is known, and `settled`: whether EM may take the levels'
-    current and noise from the sample.
+    Args:
+        y: (T,) the current.
+        settled: (T,) whether EM may take the levels' current and noise from a sample.
+
+    Returns:
+        (T, 3): each sample's predecessor, whether that is known, and `settled`.
+
+    Example:
+        >>> jh.ion.previous(np.array([5.0, 7.0])).tolist()
+        [[0.0, 0.0, 1.0], [5.0, 1.0, 1.0]]
     """
     inputs = np.zeros((len(y), 3), np.result_type(y, np.float32))
     inputs[:, 2] = settled

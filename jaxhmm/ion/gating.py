@@ -7,16 +7,33 @@ import equinox as eqx
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxhmm.ion import adequacy, events, kinetics, likelihoods, sampling, starts
+from jaxhmm.ion import events, sampling, starts
 from jaxhmm.ion.chain import Chain
 from jaxhmm.ion.emission import Levels, previous
-from jaxhmm.ion.kinetics import Rates, Visits
-from jaxhmm.ion.scheme import Scheme
+from jaxhmm.ion.kinetics import adequacy, likelihoods
+from jaxhmm.ion.kinetics.constraints import Mechanism
+from jaxhmm.ion.kinetics.fitting import ONE_START, USUAL, Problem
+from jaxhmm.ion.kinetics.likelihoods import Likelihood
+from jaxhmm.ion.kinetics.result import Rates, RecordFit
+from jaxhmm.ion.kinetics.starts import suggest
+from jaxhmm.ion.kinetics.visits import Visits
 
 MOST_STEPS = 6  # in a dead time: the likelihood's cost grows with their square
 HALF_AMPLITUDE = 0.54  # the pulse that just reaches it, in rise times of a Gaussian filter
 POOLED = 5  # steps of the likelihood in a brief visit, at least
 RARE = 0.1  # the share of the transitions that may be harder to see than the detection limit says
+
+
+class Question(NamedTuple):
+    """What `idealize` was told that bears on the rates."""
+
+    sample_rate: float
+    mechanism: Mechanism | None
+    channels: int
+    closed: int | None
+    dead: int  # samples
+    concentration: float | None
+    critical_time: float | None
 
 
 class Gating(NamedTuple):
@@ -75,38 +92,48 @@ class Gating(NamedTuple):
         """The level of every `stride`-th sample, from each gap to the next."""
         return [x[::stride] for path in self.with_gaps(self.paths) for x in events.stretches(path)]
 
-    def visits(self, stride: int, least: int) -> Visits:
-        return Visits.of(self.stretches(stride), len(self.chain.mean), least)
+    def visits(self, stride: int, least: int, sample_rate: float = 1.0) -> Visits:
+        return Visits.of_paths(self.stretches(stride), stride / sample_rate, least)
 
-    def rates(self, sample_rate: float, scheme: Scheme | None, channels: int, closed: int | None, dead: int) -> Rates:
+    def rates(self, asked: Question) -> Rates:
         """Fit the samples if nothing blurs them; and otherwise the visits, allowing for those that are missed."""
-        count, resolved = len(self.chain.mean), self._resolution(dead)
-        stride, least = (self._pooled(), 1) if self.chain.rise <= starts.FILTERED and dead <= 1 else resolved
-        visits = self.visits(stride, least)
-        nothing = Rates((), np.zeros(0), np.zeros(0), np.zeros((count, count)), np.arange(count), 0.0)
-        if not visits.jumps.any():
-            return nothing
-        chosen = scheme or kinetics.suggest(visits, closed, least)
-        level = chosen.patch(channels)[0]
-        if least > 1:
-            likelihood = likelihoods.of_visits(self.stretches(stride), level, least)
-        else:
-            emissions = self.chain.merged(range(count)).model().emissions
-            scores = (np.asarray(_scores(emissions, y, previous(y))) for y in self.episodes)
-            pooled = [np.add.reduceat(x, np.arange(0, len(x), stride)) for x in scores]
-            likelihood = likelihoods.of_samples(pooled, level)
-        if likelihood is None:
-            return nothing
-        chosen, value, errors = kinetics.fit(likelihood, chosen, channels, visits, given=scheme is not None)
-        value = value * sample_rate / stride
-        generator = np.tensordot(value, chosen.patch(channels)[1], 1)
-        dwells = adequacy.check(self.stretches(resolved[0]), generator, level, resolved[1], resolved[0] / sample_rate)
-        crowded = adequacy.outnumbered(self.stretches(1), generator, level, 1 / sample_rate)
+        count, resolved, rate = len(self.chain.mean), self._resolution(asked.dead), asked.sample_rate
+        stride, least = (self._pooled(), 1) if self.chain.rise <= starts.FILTERED and asked.dead <= 1 else resolved
+        visits = self.visits(stride, least, rate)
+        if visits.last.all():
+            return Rates((), np.zeros(0), np.zeros(0), np.arange(count), (RecordFit(0.0, 0, np.zeros((count, count))),))
+        mechanism = asked.mechanism or Mechanism.of(suggest(visits, count, asked.closed), reversible=False)
+        problem = Problem(mechanism, asked.channels, [visits], [asked.concentration])
+        likelihood = self._likelihood(problem, stride)
+        found = problem.solve(likelihood, USUAL if asked.mechanism else ONE_START)
+        errors = problem.errors(likelihood, found)
+        if asked.mechanism is None and not (kept := problem.needed(found.logs, errors)).all():
+            scheme = mechanism.scheme._replace(moves=mechanism.scheme.moves[kept])
+            problem = problem._replace(mechanism=Mechanism.of(scheme, reversible=False))
+            likelihood = self._likelihood(problem, stride)
+            found = problem.maximise(likelihood, found.logs[kept])
+            errors = problem.errors(likelihood, found)
+
+        generator, level = problem.generators(found.logs)[0], problem.level
+        dwells = adequacy.check(self.visits(*resolved, rate), generator, level)
+        crowded = adequacy.outnumbered(self.stretches(1), generator, level, 1 / rate)
         dwells = [x._replace(fits=False) if more else x for x, more in zip(dwells, crowded, strict=True)]
-        widening = np.sqrt(max(x.excess for x in dwells)) if all(x.fits for x in dwells) else np.nan
-        moves = tuple((chosen.names[i], chosen.names[j]) for i, j in chosen.moves)
-        dead_time = (least - 0.5) * stride / sample_rate if least > 1 else 0.0
-        return Rates(moves, value, value * errors * widening, generator, level, dead_time, tuple(dwells))
+        lone = asked.channels == 1 and (count == 2 or asked.mechanism or asked.critical_time)
+        every, closed = self.visits(1, asked.dead, rate), asked.closed if lone else None
+        fit = RecordFit.of(every, generator, level, dwells, closed, asked.critical_time)._replace(
+            dead_time=visits.dead_time if least > 1 else 0.0,
+            visits=len(visits.level),
+            concentration=asked.concentration,
+        )
+        return Rates.of(problem, found, errors, [fit])
+
+    def _likelihood(self, problem: Problem, stride: int) -> Likelihood:
+        if (visits := problem.records[0]).least > 1:
+            return likelihoods.of_visits([visits], problem.level, problem.basis)
+        emissions = self.chain.merged(range(len(self.chain.mean))).model().emissions
+        scores = (np.asarray(_scores(emissions, y, previous(y))) for y in self.episodes)
+        pooled = [np.add.reduceat(x, np.arange(0, len(x), stride)) for x in scores]
+        return likelihoods.of_samples(pooled, problem.level, problem.basis[0] * visits.step)
 
     def _pooled(self) -> int:
         """The samples that can share one state, where noise hides all but visits many times as long."""

@@ -2,23 +2,25 @@
 
 import functools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import cast
 
+import jax
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import linalg
 
 import jaxhmm as jh
 from jaxhmm import checks
 from jaxhmm.ion import channels as meaning
-from jaxhmm.ion import events, search, semimarkov
+from jaxhmm.ion import events, markov, search, semimarkov
 from jaxhmm.ion.emission import Levels
-from jaxhmm.ion.gating import Gating
+from jaxhmm.ion.gating import Gating, Question
+from jaxhmm.ion.kinetics import bursts
+from jaxhmm.ion.kinetics.constraints import Mechanism
+from jaxhmm.ion.kinetics.scheme import Scheme
 from jaxhmm.ion.levels import decompose
 from jaxhmm.ion.record import Record, Span
 from jaxhmm.ion.result import Idealization, Jump, Stretch
-from jaxhmm.ion.scheme import Scheme
 
 FLICKER = 0.1  # of the detection limit: a briefer event is only the posterior wavering between two levels
 
@@ -37,6 +39,13 @@ def idealize(
     hum: bool = True,
     window: Span | None = None,
     exclude: Iterable[Span] = (),
+    concentration: float | None = None,
+    binding: str | Iterable[str] = (),
+    fixed: Mapping[str, float] | None = None,
+    tied: Mapping[str, tuple[float, str]] | None = None,
+    start: Mapping[str, float] | None = None,
+    reversible: bool = True,
+    critical_time: float | None = None,
 ) -> Idealization:
     """Find the levels of a single-channel recording, its baseline, and the most probable level of each sample.
 
@@ -55,12 +64,27 @@ def idealize(
         drift, hum: Whether to estimate them. Drift includes jumps, and a leak and transient that episodes share.
         window: (start, stop) in seconds from the start of each episode. The results cover only this part.
         exclude: Such ranges, whose samples are taken as missing.
+        concentration: In molar, for the moves that bind.
+        binding, fixed, tied, start, reversible, critical_time: As for `fit_rates`. All but the last need a scheme.
+
+    Returns:
+        The `.path`, the levels' `.amplitudes`, the `.events`, the `.rates` and more.
+
+    Example:
+        >>> made = jh.ion.simulate(2**14, 1e4, [[0, 200], [400, 0]])
+        >>> abs(jh.ion.idealize(made.current, 1e4).amplitudes).round(1).tolist()
+        [0.0, 1.0]
     """
     _check(sample_rate, dead_time, dwells, closed, bool(scheme or channels))
     record = Record.of(current, sample_rate, window, exclude)
     y, cuts = np.where(record.excluded, np.nan, record.y), record.cuts
     parsed = Scheme.parse(scheme or "C-O") if scheme is not None or channels is not None else None
     counts = _level_counts(levels, channels, parsed)
+    if not parsed and (binding or fixed or tied or start or concentration is not None):
+        raise ValueError("a concentration, and rates that bind, are fixed, are tied or have a start, need a scheme")
+    if mechanism := parsed and Mechanism.of(parsed, binding, fixed, tied, start, reversible):
+        mechanism.check([concentration])
+    bursts.check(critical_time, dead_time, channels or 1)
     dead = max(math.ceil(dead_time * sample_rate - 1e-6), 1)
     if dead > max(np.diff([0, *cuts, len(y)])):
         raise ValueError(f"dead_time is in seconds, and {dead_time:g} s is longer than the recording")
@@ -82,12 +106,14 @@ def idealize(
             f"a scheme needs to know which of the levels at {listed} is closed, and {reason}; "
             "give --closed lowest or --closed highest"
         )
-    parsed = parsed and parsed.oriented(closed)
-    fit_rates = functools.cache(functools.partial(gating.rates, sample_rate, parsed, channels or 1, closed, dead))
+    mechanism = mechanism and mechanism._replace(scheme=mechanism.scheme.oriented(closed))
+    asked = Question(sample_rate, mechanism, channels or 1, closed, dead, concentration, critical_time)
+    fit_rates = functools.cache(functools.partial(gating.rates, asked))
 
     final = gating
     if parsed and (rates := fit_rates()).moves:
-        moves = np.maximum(linalg.expm(rates.generator * blocks.size / sample_rate), 0)
+        with jax.enable_x64(True):
+            moves = np.asarray(markov.sampled(rates.generator * blocks.size / sample_rate))
         chain = chain._replace(level=rates.level, transitions=moves)
         final = Gating.of(coarse.episodes, chain).on_samples(standard, blocks)
     model: jh.HMM | jh.HSMM = final.chain.model()
@@ -160,8 +186,8 @@ def _level_counts(levels: int | None, channels: int | None, scheme: Scheme | Non
             checks.require(name, value, value <= most, f"be at most {most}")
     if scheme is None:
         return range(levels or 1, (levels or search.MAX_LEVELS) + 1)
-    if channels and scheme.level.max() > 1:
-        raise ValueError("with channels, the scheme can have only closed and open states, so that steps are equal")
+    if channels:
+        scheme.require_equal_steps()
     implied = int(scheme.patch(channels or 1)[0].max()) + 1
     if levels not in (None, implied):
         raise ValueError(f"levels is {levels}, but the {'channels make' if channels else 'scheme has'} {implied}")

@@ -1,4 +1,4 @@
-"""One figure by which to judge an idealisation."""
+"""The figures by which to judge an idealisation, and a scheme that was fitted to several records."""
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -7,8 +7,11 @@ from matplotlib.ticker import NullFormatter
 from scipy import special
 
 import jaxhmm as jh
-from jaxhmm.ion import adequacy, sampling
+from jaxhmm.ion import sampling
 from jaxhmm.ion.formats.source import PICOAMPERES
+from jaxhmm.ion.kinetics import adequacy
+from jaxhmm.ion.kinetics.adequacy import Dwells
+from jaxhmm.ion.kinetics.result import Rates
 from jaxhmm.ion.result import Idealization
 
 DATA, SMOOTHED, FIT, BASELINE, ASIDE = "0.68", "0.25", "#c1272d", "#0b6aa8", "#e8a33d"
@@ -75,6 +78,29 @@ def figure(result: Idealization, *, unit: str = "", title: str = "") -> Figure:
     return drawing
 
 
+def records(rates: Rates, *, title: str = "") -> Figure:
+    """A row for each record: the dwell times at each level under the fitted curve, and the lengths of any bursts."""
+    rows, columns = len(rates.records), len(rates.dwells) + any(x.bursts for x in rates.records)
+    drawing = Figure(figsize=(width := 4.3 * columns, height := 0.6 + 3 * rows))
+    margins = {"left": 0.8 / width, "right": 0.985, "bottom": 0.55 / height, "top": 1 - 0.9 / height}
+    grid = drawing.add_gridspec(rows, columns, hspace=0.55, wspace=0.25, **margins)
+    drawing.suptitle(title, y=1 - 0.1 / height, parse_math=False)
+    for row, record in enumerate(rates.records):
+        name = f"Record {row + 1}" + ("" if record.concentration is None else f", {record.concentration:g} M")
+        for level, dwells in enumerate(record.dwells):
+            axes = drawing.add_subplot(grid[row, level])
+            axes.set_title(f"{name}\nLevel {level}{'' if level else ', closed'}: {dwells.observed.sum()} events")
+            _against_the_scheme(axes, dwells, DATA, fill=True)
+            _as_dwell_times(axes, "Dwell time, ms")
+        if record.bursts and len(lengths := 1e3 * record.bursts.duration[record.bursts.complete]):
+            axes = drawing.add_subplot(grid[row, -1])
+            axes.set_title(f"{name}\n{len(lengths)} bursts, parted by over {1e3 * record.bursts.critical_time:.3g} ms")
+            edges = 1e3 * adequacy.edges_for(lengths / 1e3, record.dead_time, 0.0)
+            _histogram(axes, edges, np.histogram(lengths, edges)[0], DATA, "complete")
+            _as_dwell_times(axes, "Burst length, ms")
+    return drawing
+
+
 def _close_up(result: Idealization, firsts: np.ndarray) -> slice:
     """A stretch short enough for its events to show, with as many levels as any, and a typical number of events."""
     found, count, total = result.events, len(result.amplitudes), int(firsts[-1])
@@ -108,7 +134,6 @@ def _amplitudes(axes: Axes, y: np.ndarray, mean: np.ndarray, noise: np.ndarray, 
 
 
 def _dwells(axes: Axes, result: Idealization, level: int) -> None:
-    """Sigworth and Sine's axes, on which each exponential peaks at its time constant."""
     found, step = result.events, 1e3 / result.sample_rate
     lengths = found.length[(found.level == level) & found.complete]
     axes.set_title(f"Level {level}{', closed' if level == result.closed else ''}: {len(lengths)} events")
@@ -123,16 +148,23 @@ def _dwells(axes: Axes, result: Idealization, level: int) -> None:
         _curve(axes, step * edges, ending * len(lengths) / ending.sum(), "model")
     elif result.rates.dwells:
         # The scheme is judged on the events that are certain to be found, each with any briefer ones inside it.
-        seconds, observed, expected, fits, _ = result.rates.dwells[level]
-        bins = np.flatnonzero(observed).max(initial=0) + 3
-        _histogram(axes, 1e3 * seconds[: bins + 1], observed[:bins], SMOOTHED, "resolved", fill=False)
-        _curve(axes, 1e3 * seconds[: bins + 1], expected[:bins], "model" if fits else "model: no fit")
+        _against_the_scheme(axes, result.rates.dwells[level], SMOOTHED, fill=False)
+    _as_dwell_times(axes, "Dwell time, ms")
+
+
+def _against_the_scheme(axes: Axes, dwells: Dwells, color: str, fill: bool) -> None:
+    bins = np.flatnonzero(dwells.observed).max(initial=0) + 3
+    edges = 1e3 * dwells.edges[: bins + 1]
+    _histogram(axes, edges, dwells.observed[:bins], color, "resolved", fill)
+    _curve(axes, edges, dwells.expected[:bins], "model" if dwells.fits else "model: no fit")
+
+
+def _as_dwell_times(axes: Axes, label: str) -> None:
+    """Sigworth and Sine's axes, on which each exponential peaks at its time constant."""
     axes.legend(frameon=False, fontsize="small", handlelength=1, loc="upper right")
     axes.set_yscale("function", functions=(lambda x: np.sqrt(np.maximum(x, 0)), np.square))
-    axes.set(
-        xscale="log", xlabel="Dwell time, ms", ylabel="Events (square-root scale)", ylim=(0, 1.5 * axes.dataLim.y1)
-    )
-    axes.xaxis.set_major_formatter("{x:g}")
+    axes.set(xscale="log", xlabel=label, ylabel="Events (square-root scale)", ylim=(0, 1.5 * axes.dataLim.y1 or 1))
+    axes.xaxis.set_major_formatter(lambda x, _: f"{x:g}" if 1e-3 < x < 1e4 else f"1e{np.log10(x):.0f}")
     axes.xaxis.set_minor_formatter(NullFormatter())
 
 

@@ -1,4 +1,4 @@
-"""An idealisation as files: tables, QuB's dwell times, the model, a figure and a summary in words."""
+"""An idealisation or a fitted scheme as files: tables, QuB's dwell times, the model, a figure and a summary."""
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,80 +10,100 @@ from numpy.typing import ArrayLike
 import jaxhmm as jh
 from jaxhmm.files import PathLike, atomic
 from jaxhmm.ion.formats.source import PICOAMPERES
+from jaxhmm.ion.kinetics import report as about_rates
+from jaxhmm.ion.kinetics.result import Rates
 from jaxhmm.ion.result import Idealization
 
 LISTED = 8  # jumps or stretches in the summary
-FILES = (
-    "report.txt",
-    "events.csv",
-    "events.dwt",
-    "levels.csv",
-    "rates.csv",
-    "baseline.csv",
-    "path.npy",
-    "model.jaxhmm",
-    "figure.png",
-)
+RATE_FILES = "report.txt", *about_rates.TABLES, "figure.png"
+FILES = *RATE_FILES, "events.csv", "events.dwt", "levels.csv", "baseline.csv", "path.npy", "model.jaxhmm"
 
 
 def write(
-    result: Idealization, folder: PathLike, *, unit: str = "", title: str = "", numbers: ArrayLike | None = None
+    result: Idealization | Rates, folder: PathLike, *, unit: str = "", title: str = "", numbers: ArrayLike | None = None
 ) -> str:
-    """Write the results into `folder`, and return the text of its `report.txt`.
+    """Write a report, tables and a figure into a folder.
 
     Args:
+        result: That of `idealize` or of `fit_rates`.
+        folder: It is made if need be.
         unit: That of the current.
         title: Heads the report and the figure.
         numbers: Of the episodes, by default 1, 2, ...
-    """
-    from jaxhmm.ion.plot import figure
 
-    numbers = _numbers(result, numbers)
-    text, drawing = summary(result, unit, title, numbers), figure(result, unit=unit, title=title)
+    Returns:
+        The text of `report.txt`.
+
+    Example:
+        >>> made = jh.ion.simulate(2**14, 1e4, [[0, 200], [400, 0]])
+        >>> jh.ion.write(jh.ion.idealize(made.current, 1e4), "results", title="Cell 1").splitlines()[0]
+        'Cell 1'
+    """
+    from jaxhmm.ion import plot
+
+    text = summary(result, unit, title, numbers)
+    if isinstance(result, Rates):
+        tables, drawing = about_rates.tables(result), plot.records(result, title=title)
+    else:
+        numbers, drawing = _numbers(result, numbers), plot.figure(result, unit=unit, title=title)
+        tables = about_rates.tables(result.rates) | {
+            "events.csv": _events(result, numbers),
+            "events.dwt": _dwt(result, PICOAMPERES.get(unit, 1.0)),
+            "levels.csv": _levels(result),
+            "baseline.csv": _baseline(result, numbers),
+        }
     os.makedirs(folder, exist_ok=True)
-    for name, lines in {
-        "report.txt": [text],
-        "events.csv": _events(result, numbers),
-        "events.dwt": _dwt(result, PICOAMPERES.get(unit, 1.0)),
-        "levels.csv": _levels(result),
-        "rates.csv": _rates(result),
-        "baseline.csv": _baseline(result, numbers),
-    }.items():
+    for name, lines in {"report.txt": [text], **tables}.items():
         with atomic(Path(folder, name)) as draft, draft.open("w", encoding="utf-8", newline="") as file:
             file.writelines(lines)
-    with atomic(Path(folder, "path.npy")) as draft:
-        np.save(draft, np.concatenate(result.episodes(result.path)).astype(np.int8))
-    extra = {"sample_rate": result.sample_rate, "unit": unit, "closed": result.closed}
-    jh.save(Path(folder, "model.jaxhmm"), result.model, extra=extra)
+    if isinstance(result, Idealization):
+        with atomic(Path(folder, "path.npy")) as draft:
+            np.save(draft, np.concatenate(result.episodes(result.path)).astype(np.int8))
+        extra = {"sample_rate": result.sample_rate, "unit": unit, "closed": result.closed}
+        jh.save(Path(folder, "model.jaxhmm"), result.model, extra=extra)
     with atomic(Path(folder, "figure.png")) as draft:
         drawing.savefig(draft, dpi=110)
     return text
 
 
-def summary(result: Idealization, unit: str = "", title: str = "", numbers: ArrayLike | None = None) -> str:
-    """What was found and what was assumed, in a few lines. The arguments are those of `write`."""
-    suffix = f" {unit}" if unit else ""
-    lines = [
-        *([title] if title else []),
-        *_about_the_recording(result, suffix, _numbers(result, numbers)),
-        "",
-        f"{'Level':>5} {'Current' + suffix:>13} {'Noise':>10} {'Lag-1':>6}  Occupancy   Events  Mean dwell, ms",
-        *("{:5d} {:13.5g} {:10.3g} {:6.2f} {:10.4f} {:8d} {:15.4g}".format(*row) for row in _level_rows(result)),
-        "",
-    ]
-    if len(result.amplitudes) == 1:
-        return "\n".join([*lines, "There is one level, so no open probability and no rates.", ""])
-    if result.closed is None:
-        lines += [
-            f"The recording does not tell which level is closed: {result.closed_reason}.",
-            "So no open probability is stated. --closed lowest or --closed highest settles it.",
-        ]
+def summary(result: Idealization | Rates, unit: str = "", title: str = "", numbers: ArrayLike | None = None) -> str:
+    """What was found and what was assumed, in a few lines.
+
+    Args:
+        result, unit, title, numbers: As for `write`.
+
+    Returns:
+        The text.
+
+    Example:
+        >>> made = jh.ion.simulate(2**14, 1e4, [[0, 200], [400, 0]])
+        >>> jh.ion.summary(jh.ion.idealize(made.current, 1e4)).splitlines()[0]
+        '16384 samples at 10000 Hz in 1 episode(s), 0 missing'
+    """
+    if isinstance(result, Rates):
+        lines = about_rates.summary(result)
     else:
-        lines += [
-            f"Level {result.closed} is taken as closed: {result.closed_reason}.",
-            f"Open probability: {result.open_probability:.4f}" + (" for each channel" if result.channels else ""),
-        ]
-    return "\n".join([*lines, "", *_about_the_rates(result), ""])
+        lines = _about_the_idealization(result, f" {unit}" if unit else "", _numbers(result, numbers))
+    return "\n".join([*([title] if title else []), *lines, ""])
+
+
+def _about_the_idealization(result: Idealization, suffix: str, numbers: np.ndarray) -> Iterator[str]:
+    yield from _about_the_recording(result, suffix, numbers)
+    yield ""
+    yield f"{'Level':>5} {'Current' + suffix:>13} {'Noise':>10} {'Lag-1':>6}  Occupancy   Events  Mean dwell, ms"
+    yield from ("{:5d} {:13.5g} {:10.3g} {:6.2f} {:10.4f} {:8d} {:15.4g}".format(*row) for row in _level_rows(result))
+    yield ""
+    if len(result.amplitudes) == 1:
+        yield "There is one level, so no open probability and no rates."
+        return
+    if result.closed is None:
+        yield f"The recording does not tell which level is closed: {result.closed_reason}."
+        yield "So no open probability is stated. --closed lowest or --closed highest settles it."
+    else:
+        yield f"Level {result.closed} is taken as closed: {result.closed_reason}."
+        yield f"Open probability: {result.open_probability:.4f}" + (" for each channel" if result.channels else "")
+    yield ""
+    yield from _about_the_rates(result)
 
 
 def _about_the_recording(result: Idealization, suffix: str, numbers: np.ndarray) -> Iterator[str]:
@@ -118,19 +138,15 @@ def _about_the_rates(result: Idealization) -> Iterator[str]:
     if not rates.moves:
         yield "No transitions were resolved, so there are no rates."
         return
-    if rates.misfit:
-        yield f"The scheme does not fit the dwell times at level {', '.join(map(str, rates.misfit))}; see figure.png."
-        yield "So these rates are only the nearest that it can come, and have no errors or intervals."
-        if len(result.amplitudes) > 3 and not result.channels:
-            yield "If the levels are those of identical channels, --channels and --scheme fit one channel's states."
-    yield f"{'Move':10} {'Rate, 1/s':>10}" + ("" if rates.misfit else f" {'Error':>10}  95% interval")
-    for (source, target), value, error, (low, high) in zip(*rates[:3], rates.interval, strict=True):
-        spread = f" {error:10.3g}  {low:.4g} to {high:.4g}" if np.isfinite(error) else "   not determined by these data"
-        yield f"{source + ' -> ' + target:10} {value:10.4g}{'' if rates.misfit else spread}"
+    yield from about_rates.constants(rates)
+    if rates.misfit and len(result.amplitudes) > 3 and not result.channels:
+        yield "If the levels are those of identical channels, --channels and --scheme fit one channel's states."
     missed = f"the events, allowing for those under {rates.dead_time * 1e3:.3g} ms being missed"
     yield f"The rates are fitted to {missed if rates.dead_time else 'the samples'}."
     if result.semi_markov:
         yield "They are those of the nearest Markov scheme; the saved model holds the dwell times' distributions."
+    yield ""
+    yield from about_rates.dwell_times(rates.records[0])
 
 
 def _listed(items: Sequence[str]) -> Iterator[str]:
@@ -158,12 +174,6 @@ def _levels(result: Idealization) -> Iterator[str]:
         yield "{},{:.9g},{:.6g},{:.4f},{:.6g},{},{:.6g},{}\n".format(
             *row, "" if result.closed is None else int(row[0] == result.closed)
         )
-
-
-def _rates(result: Idealization) -> Iterator[str]:
-    yield "from,to,rate_per_s,standard_error,lower_95,upper_95\n"
-    for move, value, error, interval in zip(*result.rates[:3], result.rates.interval, strict=True):
-        yield "{},{},{:.6g},{:.6g},{:.6g},{:.6g}\n".format(*move, value, error, *interval)
 
 
 def _baseline(result: Idealization, numbers: np.ndarray) -> Iterator[str]:

@@ -10,7 +10,7 @@ import numpy as np
 import jaxhmm as jh
 from jaxhmm.ion import record
 from jaxhmm.ion.events import Events
-from jaxhmm.ion.kinetics import Rates
+from jaxhmm.ion.kinetics.result import Rates
 from jaxhmm.ion.record import Samples
 
 

@@ -15,12 +15,12 @@ ITERATIONS = 8
 def from_visits(gating: Gating, family: str) -> jh.HSMM:
     """A semi-Markov model with one state for each level, and the dwell times of an idealisation."""
     count, visits = len(gating.chain.mean), gating.visits(1, 1)
-    jumps = (visits.jumps + 0.1) * (1 - np.eye(count))
+    jumps = (visits.jumps(count) + 0.1) * (1 - np.eye(count))
     chain = gating.chain.merged(range(count))
     return jh.HSMM(
         chain.occupancy,
         jumps / jumps.sum(1, keepdims=True),
-        _durations([np.append(x + 1, 2) for x in visits.lengths], family),
+        _durations([np.append(visits.lengths(k) + 1, 2) for k in range(count)], family),
         chain.model().emissions,
     )
 

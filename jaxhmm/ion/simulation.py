@@ -48,6 +48,13 @@ def simulate(
         drift: The size of a ramp and of a slow wave.
         hum, mains: The amplitude and frequency of hum, which has a third harmonic.
         seed: Of the random numbers.
+
+    Returns:
+        The `.current`, and the true number of `.open_channels`.
+
+    Example:
+        >>> jh.ion.simulate(1000, 1e4, [[0, 200], [400, 0]], cutoff=2000).current.shape
+        (1000,)
     """
     from scipy import signal  # slow to import
 

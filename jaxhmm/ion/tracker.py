@@ -10,9 +10,10 @@ from scipy import linalg
 import jaxhmm as jh
 from jaxhmm import emissions
 from jaxhmm.ion import baseline
-from jaxhmm.ion.chain import backend, equilibrium
+from jaxhmm.ion.chain import backend
 from jaxhmm.ion.idealization import idealize
 from jaxhmm.ion.lookout import AWAY, Lookout
+from jaxhmm.ion.markov import equilibrium
 from jaxhmm.ion.record import MIN_SAMPLES
 from jaxhmm.ion.search import MAX_LEVELS
 
@@ -86,9 +87,8 @@ class Tracker(NamedTuple):
     def values(self) -> np.ndarray:
         """Each level's present current, noise and occupancy, and then the apparent rates between levels, in 1/s."""
         (mean, deviation, transitions), (offset, scale, *_) = _parameters(self.state.latest), self.baseline
-        stay = np.eye(len(mean))
-        rates = np.maximum(linalg.logm(transitions).real[stay == 0] * self.sample_rate, 0)
-        return np.concatenate([offset + scale * mean, scale * deviation, equilibrium(transitions - stay), rates])
+        rates = np.maximum(linalg.logm(transitions).real[~np.eye(len(mean), dtype=bool)] * self.sample_rate, 0)
+        return np.concatenate([offset + scale * mean, scale * deviation, equilibrium(transitions), rates])
 
     def _corrected(self, block: np.ndarray, size: int, attempts: int) -> tuple["Tracker", np.ndarray, np.ndarray]:
         """The tracker with any new level and the new baseline, the block as observations, and which lie on no level."""
@@ -145,7 +145,7 @@ class Tracker(NamedTuple):
             k, mean, deviation = len(mean), np.append(mean, 0), np.append(deviation, deviation.max())
             transitions = np.pad(transitions, (0, 1))
         else:
-            occupancy = equilibrium(transitions - np.eye(len(mean)))
+            occupancy = equilibrium(transitions)
             spare = ((abs(mean[:, None] - mean) < AWAY * deviation) & (occupancy[:, None] < occupancy)).any(1)
             if not spare.any():
                 return None

@@ -45,12 +45,22 @@ def track(
     Args:
         chunks: The current, as (T,) arrays of any lengths. NaN is missing.
         sample_rate: In Hz.
+        folder: It is made if need be.
         levels: How many there are. By default the lead-in decides, and those that appear later are added.
         memory: The time constant, in seconds, with which old data are forgotten.
         lead_in: The seconds from which `idealize` finds the starting values: 5, but at most 2**19 samples. Until a
             stretch of that length shows more than one level, samples get the level -1.
         resume: Go on from the folder's checkpoint, with its settings. Samples that it has seen are passed over.
         live: On resuming, accept a stream that goes on with new samples instead of starting again.
+
+    Returns:
+        The `Tracker` at the end of the stream.
+
+    Example:
+        >>> made = jh.ion.simulate(2**14, 1e4, [[0, 200], [400, 0]])
+        >>> tracker = jh.ion.track(np.split(made.current, 4), 1e4, "tracked")
+        >>> round(float(dict(zip(tracker.columns(), tracker.values()))["amplitude_1"]), 1)
+        1.0
     """
     for name, value in (
         ("sample_rate", sample_rate),

@@ -12,6 +12,7 @@ from jaxhmm.cli import main
 from jaxhmm.ion import tracking
 from tests.ion.conftest import LENGTH, RATE, accuracy, simulate
 
+EXAMPLES = [Path(__file__).parents[2] / f"examples/receptor_{molar}.dwt" for molar in ("1uM", "30uM")]
 LEAD_IN = LENGTH / RATE
 SETTINGS = {"memory": 0.5, "lead_in": LEAD_IN}
 
@@ -66,6 +67,51 @@ def test_noise_gets_a_report_too(command, tmp_path, rng):
     )
     assert "There is one level" in run.output
     assert table(tmp_path / "rates.csv") == []
+
+
+@pytest.mark.slow
+def test_rates_from_the_files_of_idealize_agree_with_its_own(command, tmp_path, untidy):
+    _, result = untidy
+    ion.write(result, tmp_path)
+    for name in "events.csv", "events.dwt":
+        run = command("rates", tmp_path / name, "-o", tmp_path / "fit", "--scheme=C-O", "--dead-time=5e-4")
+        assert run.output == (tmp_path / "fit/report.txt").read_text()
+        found = [float(row["rate_per_s"]) for row in table(tmp_path / "fit/rates.csv")]
+        assert found == pytest.approx(result.rates.value, rel=0.05)
+
+
+@pytest.mark.slow
+def test_rates_writes_tables_that_agree(command, tmp_path):
+    options = "--scheme=C0-C1-O", "--binding=C0>C1", "--concentrations=1e-6,3e-5", "--dead-time=5e-5"
+    known = "--fix=O>C1=800", "--tie=C1>O = 4 * C1>C0", "--start=C0>C1=1e6", "--critical-time=1e-3,5e-4"
+    run = command("rates", *EXAMPLES, "-o", tmp_path, *options, *known)
+    assert "with 2 free rates" in run.output
+    rates = table(tmp_path / "rates.csv")
+    assert [row["per_molar"] for row in rates] == ["1", "0", "0", "0"]
+    assert [float(row["rate_per_s"]) for row in rates] == pytest.approx([2e7, 1500, 6000, 800], rel=0.1)
+    opened = [row for row in table(tmp_path / "components.csv") if row["level"] == "1"]
+    assert [(float(row["time_constant_s"]), float(row["area"])) for row in opened] == [(1 / 800, 1)] * 2
+    level, time = np.loadtxt(EXAMPLES[0], skiprows=1).T
+    bursts = [row for row in table(tmp_path / "bursts.csv") if row["record"] == "1"]
+    assert len(bursts) == pytest.approx(np.sum(time[level == 0] > 1), rel=0.03)
+    assert sum(float(row["open_time_s"]) for row in bursts) == pytest.approx(time @ level / 1e3, rel=0.01)
+    assert (tmp_path / "figure.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_mistakes_in_rates_get_one_line(command, tmp_path):
+    (tmp_path / "cut.dwt").write_text("Segment: 1 Dwells: 3\n0\t1.5\n1\t0.5\n")
+    for arguments, message in [
+        ([tmp_path / "cut.dwt"], "cut.dwt: line 1 announces 3 dwells, but 2 follow it"),
+        (["--binding=C>O", "--concentrations=1e-6"], "one value for each record, but has 1 for 2"),
+        (["--concentrations=1uM,30uM"], "plain numbers"),
+        (["--fix=C>O=1", "--fix=C>O=2"], "two values"),
+        (["--fix=C>O=1,O>C=3", "--tie=O>C=C>O"], "contradict each other, by a factor of 3"),
+        (["--tie=O>C=C>O*2"], "in the form"),
+    ]:
+        run = command("rates", *EXAMPLES, *arguments, "--scheme=C-O", "-o", tmp_path / "out")
+        assert run.exit_code
+        assert message in run.output.splitlines()[-1]
+    assert not (tmp_path / "out").exists()
 
 
 def test_mistakes_get_one_line_and_lose_nothing(command, tmp_path):

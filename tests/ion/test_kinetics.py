@@ -1,12 +1,15 @@
 import itertools
 
+import jax
 import numpy as np
 import pytest
 from scipy import linalg
 
 from jaxhmm import ion
-from jaxhmm.ion import adequacy, events, likelihoods
-from jaxhmm.ion.scheme import Scheme
+from jaxhmm.ion import events
+from jaxhmm.ion.kinetics import adequacy, likelihoods, missed
+from jaxhmm.ion.kinetics.scheme import Scheme
+from jaxhmm.ion.kinetics.visits import Visits
 from tests.ion.conftest import FLAT, RATE, accuracy, simulate
 
 BURSTING = np.array([[0, 100, 0], [300, 0, 1200], [0, 400, 0]])
@@ -38,12 +41,12 @@ def test_likelihood_of_visits_equals_the_sum_over_hidden_paths():
         for states in map(np.array, itertools.product((0, 1), *[range(3)] * (len(seen) - 2)))
         if apparent([0, *LEVEL[states]]) == apparent(seen)
     )
-    likelihood = likelihoods.of_visits([seen, seen], LEVEL, least)
-    value, gradient = likelihood(GENERATOR)
-    assert value == pytest.approx(2 * np.log(total), abs=1e-7)
-    nudge = 1e-5 * np.array([[0, 0, 0], [0, -1, 1], [0, 0, 0]])
-    change = likelihood(GENERATOR + nudge)[0] - likelihood(GENERATOR - nudge)[0]
-    assert change == pytest.approx(2 * (gradient * nudge).sum(), rel=1e-6)
+    scheme = Scheme.parse("C1-C2-O")
+    likelihood = likelihoods.of_visits([Visits.of_paths([seen, seen], 1, least)], LEVEL, scheme.patch(1)[1][None])
+    with jax.enable_x64(True):
+        model = likelihood.model(GENERATOR[*scheme.moves.T])
+        (found,) = model.log_prob(likelihood.y, inputs=likelihood.inputs)
+    assert found == pytest.approx(2 * np.log(total), abs=1e-9)
 
 
 def test_predicted_dwell_times_match_a_long_simulation():
@@ -51,7 +54,9 @@ def test_predicted_dwell_times_match_a_long_simulation():
     _, lengths, levels = events.runs(events.resolve(path, 3))
     times = np.array([0, 2, 3, 4, 8, 20, 60])
     observed = [(lengths[levels == k, None] > times).mean(0) for k in (0, 1)]
-    assert likelihoods.survival(GENERATOR / 4, LEVEL, 3, times) == pytest.approx(np.array(observed), abs=0.015)
+    assert missed.survival(GENERATOR / 4, missed.Partition.of(LEVEL, 3), times * 1.0) == pytest.approx(
+        np.array(observed), abs=0.015
+    )
 
 
 def test_errors_match_the_counts_when_nothing_is_missed():
@@ -69,6 +74,7 @@ def test_rates_allow_for_events_that_the_filter_hides():
     assert RATE / result.events.length[result.events.level == 1].mean() < 230
 
 
+@pytest.mark.slow
 def test_scheme_with_two_closed_states_and_downward_openings():
     made = simulate(BURSTING, (0, 0, 1), noise=0.15, cutoff=2500)
     result = ion.idealize(-made.current, RATE, scheme="C1-C2-O", **FLAT)
@@ -79,6 +85,7 @@ def test_scheme_with_two_closed_states_and_downward_openings():
     assert {state for state, _ in ion.idealize(made.current, RATE, 2, **FLAT).rates.moves} == {"C1", "C2", "O"}
 
 
+@pytest.mark.slow
 def test_identical_channels_of_which_some_never_open_together():
     made = simulate([[0, 40], [500, 0]], channels=5)
     result = ion.idealize(made.current, RATE, channels=5, **FLAT)
@@ -89,9 +96,23 @@ def test_identical_channels_of_which_some_never_open_together():
     assert_covered(result, {("C", "O"): 40, ("O", "C"): 500})
 
 
+@pytest.mark.slow
 def test_a_scheme_that_the_data_cannot_determine_says_so():
     made = simulate(BURSTING, (0, 0, 1), noise=0.15, cutoff=2500)
     assert np.isinf(ion.idealize(made.current, RATE, scheme="C1-C2-O-C1", **FLAT).rates.error).any()
+
+
+@pytest.mark.slow
+def test_idealize_takes_constraints_and_finds_bursts():
+    made = simulate(BURSTING, (0, 0, 1), noise=0.15, cutoff=2500)
+    known = {"binding": "C1>C2", "concentration": 1e-6, "fixed": {"C1>C2": 1e8}, "tied": {"C2>O": (4, "C2>C1")}}
+    rates = ion.idealize(made.current, RATE, scheme="C1-C2-O", critical_time=2e-3, **known, **FLAT).rates
+    assert rates.value == pytest.approx([1e8, 300, 1200, 400], rel=0.25)
+    assert (rates.generator[0, 1], rates.value[2] / rates.value[1], rates.num_parameters) == pytest.approx((100, 4, 2))
+    _, lengths, levels = events.runs(made.open_channels)
+    assert len(rates.records[0].bursts.duration) == pytest.approx(np.sum(lengths[levels == 0] > 20), rel=0.1)
+    with pytest.raises(ValueError, match="need a scheme"):
+        ion.idealize(made.current, RATE, fixed={"C>O": 100})
 
 
 def test_a_scheme_that_does_not_fit_gets_no_intervals():
@@ -101,6 +122,7 @@ def test_a_scheme_that_does_not_fit_gets_no_intervals():
     assert "does not fit the dwell times at level 0" in ion.summary(result)
 
 
+@pytest.mark.slow
 def test_double_openings_leave_each_level_the_states_that_it_needs():
     made = simulate([[0, 20, 0], [300, 0, 1200], [0, 800, 0]], (0, 0, 1), channels=2, noise=0.1, cutoff=2500)
     rates = ion.idealize(made.current, RATE, 3, **FLAT).rates
@@ -112,12 +134,12 @@ def test_double_openings_leave_each_level_the_states_that_it_needs():
 @pytest.mark.parametrize("length", [100, 100_000], ids=["short episodes", "long"])
 def test_the_test_of_fit_passes_the_true_rates_alone(length):
     paths = list(ion.simulate(100_000, 1, GENERATOR / 10, LEVEL).open_channels.reshape(-1, length))
-    true = adequacy.check(paths, GENERATOR / 10, LEVEL, 2, 1.0)
+    true = adequacy.check(Visits.of_paths(paths, 1, 2), GENERATOR / 10, LEVEL)
     assert [(dwells.fits, dwells.excess) for dwells in true] == [(True, 1)] * 2
     for dwells in true:
         assert dwells.observed == pytest.approx(dwells.expected, abs=3 * np.sqrt(dwells.expected.max()))
     slower = GENERATOR / 10 * np.array([[1], [1], [0.7]])
-    assert not adequacy.check(paths, slower, LEVEL, 2, 1.0)[1].fits
+    assert not adequacy.check(Visits.of_paths(paths, 1, 2), slower, LEVEL)[1].fits
 
 
 def test_brief_visits_that_a_scheme_lacks_are_noticed():
@@ -125,7 +147,7 @@ def test_brief_visits_that_a_scheme_lacks_are_noticed():
     path = ion.simulate(50_000, 1, two).open_channels
     assert not adequacy.outnumbered([path], two, level, 1.0).any()
     path[::40] = 0
-    assert all(dwells.fits for dwells in adequacy.check([path], two, level, 3, 1.0))
+    assert all(dwells.fits for dwells in adequacy.check(Visits.of_paths([path], 1, 3), two, level))
     assert adequacy.outnumbered([path], two, level, 1.0).all()
 
 

@@ -1,10 +1,8 @@
 """Reading recordings: all at once, or as a stream of blocks in constant memory."""
 
 import contextlib
-import gzip
 import math
 import sys
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +11,7 @@ import numpy as np
 
 from jaxhmm.files import PathLike
 from jaxhmm.ion.formats import binary, instruments, text
-from jaxhmm.ion.formats.source import Blocks, Options, Source
+from jaxhmm.ion.formats.source import Blocks, Options, Source, naming
 
 
 class Recording(NamedTuple):
@@ -38,6 +36,7 @@ def read(path: PathLike, **options: Any) -> Recording:
     """Read an ABF, Axograph or WinEDR file, a table, a `.npy`, `.npz` or `.mat` file, or raw binary; "-" is stdin.
 
     Args:
+        path: The file. The other arguments are given by name.
         sample_rate: In Hz. It overrides the file's, or that of its time column.
         channel: A channel's, column's or variable's name, or its number from 1. "all" takes each as an episode.
         episodes: The numbers, from 1, of those to read.
@@ -48,6 +47,16 @@ def read(path: PathLike, **options: Any) -> Recording:
         interleaved: How many channels alternate in raw binary.
         header_bytes: How many bytes come before them.
         scale: A factor for the current, such as pA per count.
+
+    Returns:
+        The `.episodes`, with their `.sample_rate` and `.unit`.
+
+    Example:
+        >>> rows = [[0, 0.1], [1e-4, 4.9], [2e-4, -0.2]]
+        >>> np.savetxt("trace.csv", rows, delimiter=",", header="t (s),I (pA)", comments="")
+        >>> recording = jh.ion.read("trace.csv")
+        >>> recording.episodes[0].tolist(), round(recording.sample_rate), recording.unit
+        ([0.1, 4.9, -0.2], 10000, 'pA')
     """
     with stream(path, **options) as source:
         parts: dict[int, list[np.ndarray]] = {}
@@ -62,12 +71,26 @@ def read(path: PathLike, **options: Any) -> Recording:
 
 @contextlib.contextmanager
 def stream(path: PathLike, **options: Any) -> Iterator[Source]:
-    """The file as a `Source`, whose blocks are read on demand. The options are those of `read`."""
+    """Open a recording, to read it in constant memory.
+
+    Args:
+        path, options: As for `read`.
+
+    Returns:
+        A context manager. Its value has the `.sample_rate` and the `.unit`, and `.blocks` that are read on demand: each
+        is an episode's number and its next samples.
+
+    Example:
+        >>> np.save("trace.npy", np.zeros(20_000))
+        >>> with jh.ion.stream("trace.npy", sample_rate=1e4) as source:
+        ...     sum(len(block) for _, block in source.blocks)
+        20000
+    """
     chosen, suffix = Options(**options), Path(path).suffix.lower()
     name = "standard input" if str(path) == "-" else str(path)
     with contextlib.ExitStack() as stack:
         file = sys.stdin.buffer if str(path) == "-" else stack.enter_context(open(path, "rb"))
-        with _naming(name):
+        with naming(name):
             if chosen.dtype:
                 source = binary.raw(file, chosen)
             elif suffix in instruments.READERS:
@@ -89,7 +112,7 @@ def stream(path: PathLike, **options: Any) -> Iterator[Source]:
 
 def _selected(blocks: Blocks, options: Options, name: str) -> Blocks:
     last, wanted = 0, None if options.episodes is None else set(options.episodes)
-    with _naming(name):
+    with naming(name):
         for number, block in blocks:
             last = max(last, number)
             if len(block) and (wanted is None or number in wanted):
@@ -100,11 +123,3 @@ def _selected(blocks: Blocks, options: Options, name: str) -> Blocks:
             raise ValueError("it holds no samples")
         if absent := [n for n in sorted(wanted or ()) if not 1 <= n <= last]:
             raise ValueError(f"there is no episode {absent[0]}; they are numbered from 1 to {last}")
-
-
-@contextlib.contextmanager
-def _naming(name: str) -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise ValueError(f"{name}: {error}") from None

@@ -1,7 +1,10 @@
 """What every reader takes and gives."""
 
+import contextlib
 import dataclasses
+import gzip
 import math
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -63,3 +66,12 @@ def find_channel(names: Sequence[str], wanted: str | int) -> int:
 def listing(names: Sequence[str], indices: Iterable[int]) -> str:
     items = [f"{i + 1} ({names[i]})" if names[i] else str(i + 1) for i in indices]
     return ", ".join(items if len(items) <= 8 else [*items[:6], "...", items[-1]])
+
+
+@contextlib.contextmanager
+def naming(name: str) -> Iterator[None]:
+    """Put the file's name before the message of any fault in it."""
+    try:
+        yield
+    except (ValueError, EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise ValueError(f"{name}: {error}") from None

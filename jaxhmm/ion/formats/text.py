@@ -29,6 +29,7 @@ ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]  # the last 
 CONTROL = re.compile(r"[\x00-\x06]")  # characters that no table holds
 DWELLS = re.compile(r"\W*Segment:\s*\d+\W+Dwells:", re.IGNORECASE)
 SWEEP = re.compile(r"\W*(Series|Sweep)[_ ]\d+(_\d+)+")  # HEKA's heading, after which the titles come again
+BLANK = ' \t\n;,|"\x1a'  # what an empty row may hold
 SAMPLED = 2000  # lines from which the layout is judged
 
 
@@ -78,8 +79,8 @@ class Layout(NamedTuple):
         raise ValueError(f"has {cell[:40]!r}, which is not a number with {self.decimal!r} as its decimal mark")
 
 
-def decoded(file: IO[bytes], suffix: str) -> IO[str]:
-    """The file as text, with any of the three line endings."""
+def decoded(file: IO[bytes], suffix: str, if_binary: str = "") -> IO[str]:
+    """The file as text, with any of the three line endings. `if_binary` replaces the advice for a file that is not."""
     import charset_normalizer
 
     buffered = io.BufferedReader(cast(io.RawIOBase, gzip.GzipFile(fileobj=file) if suffix == ".gz" else file))
@@ -87,6 +88,8 @@ def decoded(file: IO[bytes], suffix: str) -> IO[str]:
     whole = head.rstrip(bytes(range(128, 256)))  # the head may end within a character
     found = charset_normalizer.from_bytes(whole, cp_isolation=ENCODINGS, threshold=math.inf).best()
     if found is None or CONTROL.search(str(found)):
+        if if_binary:
+            raise ValueError(if_binary)
         foreign.refuse(head, suffix)
         raise ValueError(foreign.UNKNOWN)
     return io.TextIOWrapper(buffered, found.encoding, "replace")
@@ -96,9 +99,9 @@ def table(file: IO[str], options: Options) -> Source:
     """The current in a table. Its layout is judged from the first lines, and the others must follow it."""
     head = [line.removeprefix("\ufeff") for line in itertools.islice(file, BLOCK)]
     if any(DWELLS.match(line) for line in head[:SAMPLED]):
-        raise ValueError("it is a QuB dwell-time (DWT) file: it holds the events of an idealisation, and no current")
+        raise ValueError("it is a QuB dwell-time (DWT) file, which holds events and no current; see `jaxhmm ion rates`")
     skipped, signals = _atf_header(head)
-    layout = _layout(head[skipped:], options.decimal)
+    layout = layout_of(head[skipped:], options.decimal)
     start = next((i for i in range(skipped, len(head)) if _is_row(head[i], layout)), None)
     if start is None:
         raise ValueError(f"it has no rows of plain numbers; line {len(head)} is {head[-1].strip()[:60]!r}")
@@ -106,6 +109,18 @@ def table(file: IO[str], options: Options) -> Source:
     batches = itertools.chain([head[start:]], iter(lambda: list(itertools.islice(file, BLOCK)), []))
     signals = signals if len(signals) == len(names) else []
     return columns.current(names, _rows(batches, start + 1, layout), options, signals or None)
+
+
+def rows(lines: list[tuple[int, str]], layout: Layout) -> tuple[np.ndarray, np.ndarray]:
+    """The line numbers and the values of numbered lines, which must all be rows."""
+    if (values := layout.parse_plain([line for _, line in lines])) is None:
+        values = np.empty((len(lines), len(layout.numeric)))
+        for i, (number, line) in enumerate(lines):
+            try:
+                values[i] = layout.parse(line)
+            except ValueError as error:
+                raise ValueError(f"line {number} {error}") from None
+    return np.array([number for number, _ in lines]), values
 
 
 def split(line: str, delimiter: str) -> list[str]:
@@ -126,7 +141,7 @@ def _atf_header(head: list[str]) -> tuple[int, list[str]]:
     return 2 + int(count[1]), split(records[0], "\t" if "\t" in records[0] else ",") if records else []
 
 
-def _layout(head: list[str], decimal: str | None) -> Layout:
+def layout_of(head: list[str], decimal: str | None) -> Layout:
     lines = [line for line in head if line.strip(' \t\n;,"') and not COMMENT.match(line)]
     lines = lines[len(lines) // 4 :][:SAMPLED]  # beyond any titles
     if not lines:
@@ -234,7 +249,7 @@ def _rows(batches: Iterator[list[str]], first: int, layout: Layout) -> Iterator[
                 sweep, heading = sweep + 1, True
             if (heading := heading and not _is_row(line, layout)) or COMMENT.match(line):
                 continue
-            blank = not line.strip(' \t\n;,|"\x1a') and line.strip() != '""'  # pandas' NaN in a lone column
+            blank = not line.strip(BLANK) and line.strip() != '""'  # pandas' NaN in a lone column
             try:
                 row = [math.nan] * len(layout.numeric) if blank else layout.parse(line)
             except ValueError as error:

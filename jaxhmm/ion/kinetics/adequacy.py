@@ -5,8 +5,11 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from jaxhmm.ion import events, likelihoods
-from jaxhmm.ion.chain import equilibrium
+from jaxhmm.ion import events
+from jaxhmm.ion.kinetics import missed
+from jaxhmm.ion.kinetics.missed import Partition
+from jaxhmm.ion.kinetics.visits import Visits
+from jaxhmm.ion.markov import equilibrium
 
 FALSE_ALARM = 1e-3  # the chance that a scheme which is right fails
 SLIGHT = 0.03  # the share of a level's visits that idealisation alone can put on the wrong side of a dwell time
@@ -33,35 +36,37 @@ class Dwells(NamedTuple):
     excess: float
 
 
-def check(paths: list[np.ndarray], generator: np.ndarray, level: np.ndarray, least: int, step: float) -> list[Dwells]:
+def check(
+    visits: Visits, generator: np.ndarray, level: np.ndarray, records: int = 1, critical: float = np.inf
+) -> list[Dwells]:
     """The dwell times at each level. A visit counts only in bins that it had room to outlast before the data end.
 
     Args:
-        paths: Stretches of an idealisation, in which only visits of `least` steps or more are believed.
         generator, level: The (K, K) rates in 1/s, and each state's level.
-        step: In seconds.
+        records: How many share the chance of a false alarm.
+        critical: The seconds beyond which the lengths of visits to level 0 do not count.
     """
-    visits = []
-    for path in paths:
-        starts, lengths, levels = events.runs(events.resolve(path, least))
-        visits.append(np.stack([levels, lengths, len(path) - least - starts])[:, 1:])  # the first had begun earlier
-    levels, lengths, room = np.concatenate(visits, 1)
-    edges = log_bins(least, lengths.max(initial=least)) - 1
-    predicted, found = likelihoods.survival(generator * step, level, least, edges), []
+    ends = visits.duration.cumsum()
+    room = ends[visits.last][visits.first.cumsum() - 1] - ends + visits.duration - visits.shortest + visits.step
+    room = np.minimum(room, np.where(visits.level == 0, critical, np.inf))
+    edges, found = edges_for(visits.duration, visits.dead_time, visits.step), []
+    times = (edges - visits.shortest + visits.dead_time) / visits.unit
+    predicted = missed.survival(generator * visits.unit, Partition.of(level, visits.least), times)
     for k, surviving in enumerate(predicted):
-        own, space = lengths[levels == k], room[levels == k]
+        counted = (visits.level == k) & ~visits.first  # the first had begun earlier
+        own, space = visits.duration[counted], room[counted]
         observed = _ending(own, space, edges)[1]
         expected = np.sum(space >= edges[1:, None], 1) * np.maximum(-np.diff(surviving), 0)
-        bins = _wide_bins(surviving * len(own))
-        verdict = _verdict(*_ending(own, space, edges[bins]), surviving[bins], FALSE_ALARM / len(predicted))
-        found.append(Dwells((edges + 0.5) * step, observed, expected, *verdict))
+        bins, false_alarm = _wide_bins(surviving * len(own)), FALSE_ALARM / len(predicted) / records
+        verdict = _verdict(*_ending(own, space, edges[bins]), surviving[bins], false_alarm)
+        found.append(Dwells(edges, observed, expected, *verdict))
     return found
 
 
 def outnumbered(paths: list[np.ndarray], generator: np.ndarray, level: np.ndarray, step: float) -> np.ndarray:
     """(L,) which levels the paths enter far more often than the scheme does, so that it lacks a brief state.
 
-    The arguments are those of `check`, but every visit counts, however brief.
+    Every visit counts, however brief. The paths give the level at each `step` seconds.
     """
     entries = equilibrium(generator) @ (generator * (level[:, None] != level))
     expected = np.bincount(level, entries) * step * sum(map(len, paths))
@@ -73,6 +78,15 @@ def log_bins(shortest: int, longest: int) -> np.ndarray:
     """The first whole length in each bin of about equal width in the logarithm, to well beyond the longest."""
     decades = np.arange(np.log10(shortest), np.log10(2.5 * longest), 1 / BINS_PER_DECADE)
     return np.unique(np.round(10**decades)).astype(int)
+
+
+def edges_for(durations: np.ndarray, dead_time: float, step: float) -> np.ndarray:
+    """Of such bins, in seconds. If the durations are multiples of a `step`, the edges fall between them."""
+    longest = durations.max(initial=dead_time)
+    if step:
+        return (log_bins(int(dead_time / step) + 1, int(longest / step + 0.75)) - 0.5) * step
+    shortest = max(dead_time, durations.min() / 2)
+    return shortest * 10 ** np.arange(0, np.log10(2.5 * longest / shortest), 1 / BINS_PER_DECADE)
 
 
 def _ending(lengths: np.ndarray, room: np.ndarray, edges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -40,9 +40,25 @@ class Scheme(NamedTuple):
         order = ["C", *sorted(letters - {"C", "O"}), "O"]
         moves = np.array([[names.index(name) for name in pair] for pair in dict.fromkeys(pairs)])
         scheme = cls(names, np.array([order.index(name[0]) for name in names]), moves)
-        if not scheme.is_connected():
-            raise ValueError(f"each state must be reachable from every other, which {text!r} does not allow")
+        if not (reach := scheme.reach()).all():
+            source, target = np.argwhere(~reach)[0]
+            raise ValueError(
+                f"in the scheme {text!r}, {names[target]} is not reachable from {names[source]}; "
+                "each state must lead to every other"
+            )
         return scheme
+
+    def find(self, move: str) -> int:
+        """The number of a move such as "C1>C2"."""
+        moves = [">".join(pair) for pair in self.pairs]
+        if (key := re.sub(r"\s|-(?=\s*>)", "", str(move).upper())) not in moves:
+            raise ValueError(f"the scheme has no move {move!r}; its moves are {', '.join(moves)}")
+        return moves.index(key)
+
+    @property
+    def pairs(self) -> tuple[tuple[str, str], ...]:
+        """The names of each move's source and target."""
+        return tuple((self.names[i], self.names[j]) for i, j in self.moves)
 
     def oriented(self, closed: int | None) -> "Scheme":
         """With its levels counted from the lowest current. If no level is known to be closed, they name the states."""
@@ -50,24 +66,43 @@ class Scheme(NamedTuple):
             return self._replace(names=tuple(f"L{k}" for k in self.level))
         return self._replace(level=self.level.max() - self.level) if closed else self
 
-    def is_connected(self) -> bool:
-        """Whether every state leads to every other."""
-        return csgraph.connected_components(self._graph(), connection="strong")[0] == 1
+    def reach(self) -> np.ndarray:
+        """(S, S) whether one state leads to another."""
+        return csgraph.shortest_path(self._graph()) < np.inf
+
+    def cycles(self) -> list[list[int]]:
+        """The states around each of a set of cycles from which all others follow. None if any move goes one way."""
+        graph = self._graph()
+        if (graph != graph.T).any():
+            return []
+        tree = csgraph.breadth_first_tree(graph, 0).toarray()
+        before = csgraph.shortest_path(tree, directed=False, return_predecessors=True)[1]
+        cycles = []
+        for first, last in np.argwhere(np.triu(graph - tree - tree.T)):  # each link outside the tree closes one
+            cycle = [last]
+            while cycle[-1] != first:
+                cycle.append(before[first, cycle[-1]])
+            cycles.append(cycle[::-1])
+        return cycles
 
     def depth(self) -> np.ndarray:
         """(S,) the fewest moves from each state to another level."""
         distance = csgraph.shortest_path(self._graph())
         return np.where(self.level[:, None] != self.level, distance, np.inf).min(1)
 
-    def patch(self, channels: int) -> tuple[np.ndarray, np.ndarray]:
+    def require_equal_steps(self) -> None:
+        if self.level.max() > 1:
+            raise ValueError("with channels, the scheme can have only closed and open states, so that steps are equal")
+
+    def patch(self, channels: int, most: int = MAX_STATES) -> tuple[np.ndarray, np.ndarray]:
         """Identical, independent channels as one chain, whose K states say how many are in each of the scheme's.
 
         Returns:
             The (K,) levels, and a (P, K, K) basis: the generator is its sum weighted by the P rates.
         """
         size = len(self.names)
-        if (count := math.comb(channels + size - 1, channels)) > MAX_STATES:
-            raise ValueError(f"{channels} channels of {size} states make {count} states; the limit is {MAX_STATES}")
+        if (count := math.comb(channels + size - 1, channels)) > most:
+            raise ValueError(f"{channels} channels of {size} states make {count} states; the limit is {most}")
         states = list(itertools.combinations_with_replacement(range(size), channels))
         basis = np.zeros((len(self.moves), count, count))
         for p, (source, target) in enumerate(self.moves):

@@ -1,0 +1,1 @@
+"""From visits to rate constants. `fitting.py` joins the parts, and `missed.py` has the mathematics."""
