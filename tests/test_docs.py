@@ -86,11 +86,17 @@ def public_callables():
     ]
 
 
-def test_every_public_callable_has_an_example_that_runs(float32, tmp_path, monkeypatch):
+def ion_callables():
+    values = [getattr(jh.ion, name) for name in jh.ion.__all__]
+    return [*filter(inspect.isfunction, values), jh.ion.Intervals, jh.ion.Levels]
+
+
+@pytest.mark.parametrize("callables", [public_callables, pytest.param(ion_callables, marks=pytest.mark.slow)])
+def test_every_public_callable_has_an_example_that_runs(callables, float32, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     plt.switch_backend("agg")
     runner = doctest.DocTestRunner()
-    for value in public_callables():
+    for value in callables():
         text, name = inspect.getdoc(value), value.__name__
         wanted = ["Args:"] if name == "save" else [] if inspect.isclass(value) else ["Args:", "Returns:"]
         assert all(heading in text for heading in [*wanted, "Example:"]), name
