@@ -12,7 +12,7 @@ from jaxhmm.engine import backward
 from tests import oracles
 from tests.builders import KINDS, E, assert_trees_close, build, laws, random_model
 
-BACKENDS = {"scan": "scan", "cpu": "cpu", "cpu on logarithms": Cpu(rescaled=False), "gpu": "gpu"}
+BACKENDS = {"scan": "scan", "cpu": "cpu", "cpu on logarithms": Cpu(hopeful=False), "gpu": "gpu"}
 STEPS, KEY = 6, jax.random.key(0)
 every_backend = pytest.mark.parametrize("backend", BACKENDS.values(), ids=BACKENDS)
 every_kind = pytest.mark.parametrize("kind", KINDS)

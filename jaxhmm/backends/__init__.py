@@ -47,7 +47,7 @@ def tuned(asked: Request) -> Backend:
     if asked.backend == "gpu" or (asked.backend == "auto" and not asked.on_cpu):
         return Gpu()
     # The rescaled scans may overflow where they do not vouch for a result, which JAX's debugging would report.
-    return Cpu(rescaled=not (jax.debug_nans.value or jax.debug_infs.value))
+    return Cpu(hopeful=not (jax.debug_nans.value or jax.debug_infs.value))
 
 
 def choose(asked: Request, job: Job, task: Hashable = None, runs: float = 0) -> Backend:

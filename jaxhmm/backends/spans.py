@@ -25,7 +25,7 @@ def agree(a: Array, b: Array, logarithms: bool) -> Array:
     if not jnp.issubdtype(a.dtype, jnp.floating):
         return a == b
     info = jnp.finfo(a.dtype)
-    least = 1 if logarithms else float(info.tiny) / float(info.eps) ** 2
+    least = 1 if logarithms else ROUNDINGS * float(info.tiny) / float(info.eps)
     return (a == b) | (abs(a - b) <= ROUNDINGS * float(info.eps) * (least + jnp.minimum(abs(a), abs(b))))
 
 

@@ -49,8 +49,8 @@ PLAIN_RUN = 128  # steps of the plain scan in one kernel
 ROWS_PER_PASS = 8  # terms of a reduction that are added in one pass over memory
 WIDE_STATES, WIDE_ROWS = 32, 4  # from here on, a matrix library beats fused loops
 MOST_UNROLLED = 2000  # operations in a step of online EM that is rewritten entry by entry: about 3 states
-SHORTEST_SPAN = 64
-CPU_SPAN, CPU_SPAN_STATES = 2048, 4  # beyond that many states, vectors over states are as fast as spans
+CPU_OVERLAP = 96  # positions in which most HMMs forget. An HSMM takes 8 of its longest durations
+SPAN_PASSES = 3  # after which a chain is taken never to forget
 
 
 def lanes_for(batch: int, states: int, semi_markov: bool) -> int:
@@ -63,11 +63,10 @@ def padded_states(states: int) -> int:
     return 4 if states <= 4 else -(-states // 8) * 8
 
 
-def cpu_spans(batch: int, length: int, states: int) -> int:
-    """Into how many spans a CPU cuts each sequence of an HMM, to fill its lanes."""
-    if states > CPU_SPAN_STATES or lanes_for(batch, states, False) > 1 or length < 8 * LANES * SHORTEST_SPAN:
-        return 1
-    return LANES * -(-length // (LANES * CPU_SPAN))
+def cpu_overlap(job: Job) -> int:
+    """By how much the LANES spans of each sequence overlap; or 0 if spans would gain too little."""
+    overlap, idle = max(CPU_OVERLAP, 8 * job.longest), lanes_for(job.rows, job.states, bool(job.longest)) == 1
+    return overlap if idle and job.length >= 2 * LANES * overlap else 0
 
 
 # Accelerators. These rest on counts of kernels and bytes for an H100: none has been measured on one.

@@ -9,8 +9,8 @@ from jax import Array
 from jax.scipy.special import ndtri
 
 from jaxhmm import checks, parameters
+from jaxhmm.backends.cpu.deferred import Deferred
 from jaxhmm.backends.scan import Backend, Operation, Vouched
-from jaxhmm.backends.tiled.deferred import Deferred
 from jaxhmm.backends.transforms import cotangent
 from jaxhmm.engine import sampling
 from jaxhmm.engine.dynamics import Dynamics

@@ -1,42 +1,45 @@
-"""The back end for large jobs on a CPU."""
+"""The back end for large jobs on a CPU: the engine's recursions again, laid out for vector instructions."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, ClassVar
+import functools
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
 
 from jaxhmm.backends import tuning
-from jaxhmm.backends.cpu import wide
-from jaxhmm.backends.cpu.loops import FUSED
+from jaxhmm.backends.cpu import decoding, filtering, likelihood, problem, walks, wide
+from jaxhmm.backends.cpu.likelihood import Depth
+from jaxhmm.backends.cpu.problem import Problem
+from jaxhmm.backends.cpu.tiles import Decoded, Output, Tiles, over_tiles
 from jaxhmm.backends.job import Job
-from jaxhmm.backends.scan import Backend
-from jaxhmm.backends.tiled.backend import Tiled
-from jaxhmm.backends.tiled.likelihood import Depth
-from jaxhmm.backends.tiled.loops import Loops
-from jaxhmm.backends.tiled.problem import Problem
-from jaxhmm.backends.tiled.tiles import Output
+from jaxhmm.backends.loops import broadcasting
+from jaxhmm.backends.scan import Backend, Vouched
 from jaxhmm.compiling import Effort
-from jaxhmm.engine.lattice import Lattice
+from jaxhmm.engine.lattice import Expected, Lattice
+from jaxhmm.engine.results import Filter, Viterbi
 
 
 @dataclasses.dataclass(frozen=True)
-class Cpu(Tiled):
-    """Fused kernels on 64 sequences at a time, or on the states of one.
+class Cpu(Backend):
+    """Fused kernels on 64 sequences at a time, on 64 spans of a long one, or on the states of one.
 
     Attributes:
-        rescaled: Whether to scan plain weights, and vouch for the sequences on which that provably lost nothing.
+        hopeful: Whether to take the two short cuts that can fail: plain weights, which may underflow, and spans, which
+            may not join. It then vouches for the sequences on which they provably lost nothing.
     """
 
     on_cpu: bool = True
-    rescaled: bool = True
-    loops: ClassVar[Loops] = FUSED
+    hopeful: bool = True
     defers: ClassVar[bool] = True
 
     def fallback(self, job: Job) -> Backend | None:
         """The plain scan; but a large job stays in these kernels, on logarithms, which are several times as fast."""
-        if not self.rescaled:
+        if not self.hopeful:
             return None
         small = tuning.plain_seconds(job) * tuning.RUNS_WHEN_TRACED < tuning.TUNED_COMPILATION[bool(job.longest)]
-        return Backend(on_cpu=True) if small else Cpu(rescaled=False)
+        return Backend(on_cpu=True) if small else Cpu(hopeful=False)
 
     def plan(self, job: Job, workers: int) -> tuple[int, int]:
         size, semi_markov = job.numbers, bool(job.longest)
@@ -51,13 +54,57 @@ class Cpu(Tiled):
     def effort(self, job: Job) -> Effort:
         return Effort.QUICK if job.rows == 1 and job.numbers <= tuning.MOST_STAGED else Effort.FULL
 
-    def _in_some_domain(self, scan: Callable[[bool], Any], lattice: Lattice) -> Any:
-        return scan(self.rescaled)
+    @broadcasting()
+    def _log_prob(self, lattice: Lattice) -> Vouched[Array]:
+        (total, exact), _, _ = self._likelihood("total", lattice)
+        return total, self._vouch(total, exact, lattice)
 
-    def _spans(self, job: Job, linear: bool) -> int:
-        return 1 if linear else tuning.cpu_spans(*job[:3])  # spans gain nothing over the rescaled scan
+    @broadcasting()
+    def _expect(self, lattice: Lattice, counts: bool) -> Vouched[Expected]:
+        (total, exact), tables, found = self._likelihood("counts" if counts else "posteriors", lattice)
+        return problem.expected(lattice, total, tables if counts else None, found), self._vouch(total, exact, lattice)
 
-    def _likelihood(self, depth: Depth, linear: bool, lattice: Lattice) -> Output:
-        if linear and wide.suits(problem := Problem.of(lattice)):
-            return wide.run(depth, problem, lattice.lengths)
-        return super()._likelihood(depth, linear, lattice)
+    @broadcasting()
+    def _viterbi(self, lattice: Lattice) -> Vouched[Viterbi]:
+        given = Problem.of(lattice, width=1)
+        (best, exact), _, found = self._tiles(lattice)(decoding.decode, given)
+        for x in jax.tree.leaves((given.weights, given.scores._replace(emissions=None))):  # maxima pass over a NaN
+            best = jnp.where(jnp.isnan(x).reshape(len(x), -1).any(1), jnp.nan, best)
+        return _path(found, best), exact
+
+    @broadcasting()
+    def _sample(self, lattice: Lattice) -> Vouched[Viterbi]:
+        (total, exact), found = walks.sample(self._rescales(lattice), self._tiles(lattice), lattice)
+        return _path(found, total), self._vouch(total, exact, lattice)
+
+    @broadcasting()
+    def _filter(self, lattice: Lattice) -> Vouched[Filter[Array]]:
+        return filtering.filter(self.hopeful, self._tiles(lattice), lattice)
+
+    def _likelihood(self, depth: Depth, lattice: Lattice) -> Output:
+        linear, given = self._rescales(lattice), Problem.of(lattice)
+        if linear and wide.suits(given):
+            return wide.run(depth, given, lattice.lengths)
+        return self._tiles(lattice)(functools.partial(likelihood.run, depth, linear), given)
+
+    def _tiles(self, lattice: Lattice) -> Tiles:
+        overlap = tuning.cpu_overlap(Job.of(lattice)) if self.hopeful else 0
+        return functools.partial(over_tiles, lengths=lattice.lengths, overlap=overlap)
+
+    def _rescales(self, lattice: Lattice) -> bool:
+        """The proof that plain weights are exact covers neither varying transitions nor scored ends."""
+        return self.hopeful and lattice.scores.transitions is None and lattice.scores.segment_ends is None
+
+    def _vouch(self, total: Array, exact: Array, lattice: Lattice) -> Array:
+        """Invalid sequences are left to the fallback, and empty ones need no proof."""
+        if not self.hopeful:
+            return jnp.ones_like(exact)
+        exact &= ~jnp.isnan(total)
+        return exact if lattice.lengths is None else (exact & (lattice.lengths > 0)) | (lattice.lengths == 0)
+
+
+def _path(found: Decoded, total: Array) -> Viterbi:
+    labels, ends = found
+    if ends is None:
+        ends = (labels > 0) & (labels != jnp.pad(labels[:, 1:], ((0, 0), (0, 1))))
+    return Viterbi(labels - 1, ends, total)

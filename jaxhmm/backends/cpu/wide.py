@@ -10,13 +10,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxhmm.backends.tiled import rescaled
-from jaxhmm.backends.tiled.deferred import computed
-from jaxhmm.backends.tiled.domains import Linear
-from jaxhmm.backends.tiled.likelihood import Depth
-from jaxhmm.backends.tiled.loops import PLAIN
-from jaxhmm.backends.tiled.problem import Positions, Problem, Tables
-from jaxhmm.backends.tiled.tiles import Output
+from jaxhmm.backends.cpu import rescaled
+from jaxhmm.backends.cpu.deferred import computed
+from jaxhmm.backends.cpu.domains import Linear
+from jaxhmm.backends.cpu.fused import FUSED
+from jaxhmm.backends.cpu.likelihood import Depth
+from jaxhmm.backends.cpu.problem import Positions, Problem, Tables
+from jaxhmm.backends.cpu.tiles import Output
 from jaxhmm.backends.tuning import WIDE_ROWS, WIDE_STATES
 from jaxhmm.engine import logspace
 from jaxhmm.engine.compensated import Sum
@@ -56,7 +56,7 @@ def run(depth: Depth, problem: Problem, lengths: Array | None) -> Output:
         scale, law, trace = lax.fori_loop(0, length, step, (Sum(zeros[:, :1], zeros[:, :1]), zeros, trace))
         return (scale, jnp.log(law.sum(1, keepdims=True))), law, trace
 
-    plain, floored = rescaled.domains(PLAIN, matrix)
+    plain, floored = rescaled.domains(FUSED, matrix)
     (scale, rest), law, trace = forward(plain, None if depth == "total" else blank)
     sure = lax.cond(
         rescaled.needs_no_proof(weights.transitions),

@@ -11,8 +11,8 @@ from jax import Array
 
 from jaxhmm import backends, checks, parameters, precision, threads
 from jaxhmm.backends import Name
+from jaxhmm.backends.loops import broadcasting
 from jaxhmm.backends.scan import padded_length
-from jaxhmm.backends.tiled.backend import broadcasting
 from jaxhmm.backends.tuning import LANES
 from jaxhmm.checks import Numbers
 from jaxhmm.compiling import is_eager

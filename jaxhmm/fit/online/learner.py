@@ -10,9 +10,10 @@ import numpy as np
 from jax import Array
 
 from jaxhmm import parameters
+from jaxhmm.backends.cpu import Cpu
+from jaxhmm.backends.cpu.fused import FUSED
+from jaxhmm.backends.loops import PLAIN, Loops
 from jaxhmm.backends.scan import Backend
-from jaxhmm.backends.tiled.backend import Tiled
-from jaxhmm.backends.tiled.loops import PLAIN, Loops
 from jaxhmm.emissions import Emission
 from jaxhmm.emissions.base import least_weight
 from jaxhmm.engine import logspace
@@ -65,7 +66,7 @@ class Options(NamedTuple):
 
     @property
     def loops(self) -> Loops:
-        return self.backend.loops if isinstance(self.backend, Tiled) else PLAIN
+        return FUSED if isinstance(self.backend, Cpu) else PLAIN
 
 
 def start(model: Model, streams: Any, average: Average) -> Learner:

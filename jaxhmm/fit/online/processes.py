@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxhmm.backends.tiled.loops import Loops, same
+from jaxhmm.backends.loops import Loops, same
 from jaxhmm.engine import forward, logspace
 from jaxhmm.engine.dynamics import Dynamics
 from jaxhmm.engine.forward import Kernel

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jaxhmm.backends import unrolling
 from jaxhmm.backends.fusion import fuse_transformable
-from jaxhmm.backends.tiled.loops import same
+from jaxhmm.backends.loops import same
 from jaxhmm.backends.tuning import CHUNK_BYTES, MOST_UNROLLED
 from jaxhmm.fit.online import learner, processes, stream
 from jaxhmm.fit.online.learner import Learner, Options

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxhmm.backends.tiled.loops import PLAIN, Loops, same
+from jaxhmm.backends.loops import PLAIN, Loops, same
 from jaxhmm.emissions import Emission
 from jaxhmm.engine import logspace
 from jaxhmm.fit.online.processes import Process

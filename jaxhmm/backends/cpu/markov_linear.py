@@ -7,12 +7,12 @@ import functools
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from jaxhmm.backends.tiled.domains import Linear
-from jaxhmm.backends.tiled.loops import same
-from jaxhmm.backends.tiled.markov import Backward, Forward, finish, start
-from jaxhmm.backends.tiled.problem import Positions, Tables
+from jaxhmm.backends.cpu.domains import Linear
+from jaxhmm.backends.cpu.markov import Backward, Forward, finish, start
+from jaxhmm.backends.cpu.problem import Positions, Tables
+from jaxhmm.backends.loops import same
 from jaxhmm.engine import logspace
 
 __all__ = ["backward", "finish", "forward", "start"]
@@ -30,8 +30,8 @@ def forward(domain: Linear, weights: Tables, carry: Forward, chunk: Positions) -
         return domain.emit(jnp.where(position.first, 1, predicted), position.emissions), (weight, total)
 
     # A step on a few numbers spends its time waiting for those of the last to pass through memory.
-    block = functools.partial(loops.scan, step, unroll=4 if carry.open.size <= 4 else 1)
-    weight, (before, totals) = loops.scan(block, carry.open, chunk)
+    block = functools.partial(lax.scan, step, unroll=4 if carry.open.size <= 4 else 1)
+    weight, (before, totals) = lax.scan(block, carry.open, chunk)
     return Forward(weight, carry.scale.add(loops.sum(same, loops.sum(same, jnp.log(totals))))), before
 
 
@@ -51,12 +51,12 @@ def backward(domain: Linear, weights: Tables, carry: Backward, chunk: Positions,
         return carry, (states, ratio if count else changes)
 
     def block(carry: Any, inputs: Any) -> Any:
-        (states, changes, initial), found = loops.scan(step, carry, inputs, reverse=True)
+        (states, changes, initial), found = lax.scan(step, carry, inputs, reverse=True)
         norm = logspace.divide(1, loops.sum(same, states))
         return (states * norm, changes * norm, initial), found
 
     inner = carry.states, carry.changes, carry.counts.initial
-    (earlier, moved, initial), (states, other) = loops.scan(block, inner, (trace, chunk.first), reverse=True)
+    (earlier, moved, initial), (states, other) = lax.scan(block, inner, (trace, chunk.first), reverse=True)
     counts = carry.counts._replace(initial=initial)
     if count:
         flows = loops.outer_sum(*(x.reshape(-1, *earlier.shape) for x in (trace, other)))

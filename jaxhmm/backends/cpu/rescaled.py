@@ -14,18 +14,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxhmm.backends.tiled import markov_linear, semimarkov
-from jaxhmm.backends.tiled.domains import Linear
-from jaxhmm.backends.tiled.loops import Loops, same
-from jaxhmm.backends.tiled.problem import Positions, Tables
-from jaxhmm.backends.tiled.product import least_exact
+from jaxhmm.backends.cpu import markov_linear, semimarkov
+from jaxhmm.backends.cpu.domains import Linear
+from jaxhmm.backends.cpu.fused import FusedLoops
+from jaxhmm.backends.cpu.problem import Positions, Tables
+from jaxhmm.backends.cpu.product import least_exact
+from jaxhmm.backends.loops import same
 from jaxhmm.engine import logspace
 from jaxhmm.engine.compensated import Sum
 
 HEAVIEST = 10.0  # of a log-weight. Far heavier ones could take a backward scan out of range
 
 
-def domains(loops: Loops, like: Array) -> tuple[Linear, Linear]:
+def domains(loops: FusedLoops, like: Array) -> tuple[Linear, Linear]:
     """Those of the plain run and of the floored one."""
     return Linear(loops), Linear(loops, least_exact(like))
 
@@ -42,11 +43,8 @@ def proven(plain: tuple[Sum, Array], floored: tuple[Sum, Array], *weights: Array
     return (gain < math.log(2)) & jnp.stack([x.max() < HEAVIEST for x in weights if x is not None]).all()
 
 
-def forward(loops: Loops, weights: Tables, scores: Positions, keep: bool) -> tuple[Sum, Array, Any, Array]:
-    """The scale, the log-weights of the last segment, the trace if it is to be kept, and whether all that is exact.
-
-    Only fused loops make the second run. With others, a model is vouched for only if it needs no proof.
-    """
+def forward(loops: FusedLoops, weights: Tables, scores: Positions, keep: bool) -> tuple[Sum, Array, Any, Array]:
+    """The scale, the log-weights of the last segment, the trace if it is to be kept, and whether all that is exact."""
     markov = weights.durations is None
     recursion: Any = markov_linear if markov else semimarkov
     plain, floored = domains(loops, weights.initial)
@@ -66,19 +64,16 @@ def forward(loops: Loops, weights: Tables, scores: Positions, keep: bool) -> tup
             likelihoods = positions._replace(emissions=domain.exp(logs - shift[:, :, None]))
             return recursion.forward(domain, tables[domain], carry, likelihoods)
 
-        if loops.fused:
-            bound = lax.cond(unproven, lambda: run(floored, bound)[0], lambda: bound)
         own, trace = run(plain, own)
+        bound = lax.cond(unproven, lambda: run(floored, bound)[0], lambda: own)
         return (shifts.add(loops.sum(same, loops.sum(same, shift))), own, bound), trace if keep else None
 
     start = recursion.start(weights, jnp.zeros_like(weights.initial))
-    last = jnp.zeros((*scores.first.shape[:3], 1, 1), bool).at[-1, -1, -1].set(True)
+    last = jnp.zeros((*scores.first.shape[:3], 1, 1), bool).at[-1, -1, -1].set(True) & loops.closes(len(exact))
     (shifts, own, bound), trace = loops.sweep(chunk, (Sum.zeros_like(weights.initial[0]), start, start), (scores, last))
     ending, higher = (logspace.log(x.open) + (0 if markov else weights.closing) for x in (own, bound))
-    if loops.fused:
-        axes = tuple(range(ending.ndim - 1))
-        runs = (own.scale, logspace.total(ending, axes)), (bound.scale, logspace.total(higher, axes))
-        exact |= proven(
-            *runs, weights.transitions, weights.durations, weights.lingering, None if markov else weights.initial
-        )
+    axes = tuple(range(ending.ndim - 1))
+    runs = (own.scale, logspace.total(ending, axes)), (bound.scale, logspace.total(higher, axes))
+    used = weights.transitions, weights.durations, weights.lingering, None if markov else weights.initial
+    exact |= proven(*runs, *used)
     return shifts.add(own.scale.total).add(own.scale.error), ending, trace, exact

@@ -3,13 +3,14 @@
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from jaxhmm.backends.tiled.domains import Logs
-from jaxhmm.backends.tiled.loops import absorb, same
-from jaxhmm.backends.tiled.problem import Positions, Tables
-from jaxhmm.backends.tiled.product import Factor, share
-from jaxhmm.backends.tiled.transitions import Matrix, Transitions
+from jaxhmm.backends.cpu.domains import Logs
+from jaxhmm.backends.cpu.fused import absorb
+from jaxhmm.backends.cpu.problem import Positions, Tables
+from jaxhmm.backends.cpu.product import Factor, share
+from jaxhmm.backends.cpu.transitions import Matrix, Transitions
+from jaxhmm.backends.loops import same
 from jaxhmm.engine import logspace
 from jaxhmm.engine.compensated import Sum
 
@@ -37,7 +38,7 @@ def forward(domain: Logs, weights: Tables, carry: Forward, chunk: Positions) -> 
         scale, emissions = absorb(loops, carry.scale, predicted, position.emissions)
         return Forward(predicted + emissions, scale), (carry.open, predicted)
 
-    return loops.scan(lambda carry, block: loops.scan(step, carry, block), carry, chunk)
+    return lax.scan(lambda carry, block: lax.scan(step, carry, block), carry, chunk)
 
 
 def finish(last: Array, counts: Tables) -> Backward:
@@ -70,10 +71,10 @@ def backward(domain: Logs, weights: Tables, carry: Backward, chunk: Positions, t
 
     def block(carry: Backward, inputs: Any) -> Any:
         inner = carry.states, carry.changes, carry.counts.initial
-        (earlier, moved, initial), (states, changes, flows) = loops.scan(step, inner, inputs, reverse=True)
+        (earlier, moved, initial), (states, changes, flows) = lax.scan(step, inner, inputs, reverse=True)
         counts, arrivals = carry.counts._replace(initial=initial), None
         if count:
             counts, arrivals = transitions.count(counts, flows, inputs[0])
         return Backward(earlier, moved, counts), Positions(states, changes, arrivals)
 
-    return loops.scan(block, carry, (chunk, trace), reverse=True)
+    return lax.scan(block, carry, (chunk, trace), reverse=True)

@@ -10,8 +10,9 @@ from typing import Any, ClassVar, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxhmm.backends.tiled.loops import Loops, Rows, absorb, larger
-from jaxhmm.backends.tiled.product import Factor, Flow, product, share
+from jaxhmm.backends.cpu.fused import FusedLoops, absorb
+from jaxhmm.backends.cpu.product import Factor, Flow, product, share
+from jaxhmm.backends.loops import Rows, larger
 from jaxhmm.engine import logspace
 from jaxhmm.engine.compensated import Sum
 
@@ -22,7 +23,7 @@ Sharing = Callable[[Array, Array], Array]  # a term's two factors to its part of
 class Logs:
     """Tables held as logarithms."""
 
-    loops: Loops
+    loops: FusedLoops
     zero: ClassVar[float] = -jnp.inf
     one: ClassVar[float] = 0.0
 
@@ -60,7 +61,7 @@ class Logs:
 class Linear:
     """The same for plain weights. `floor` is added to every result that could have underflowed."""
 
-    loops: Loops
+    loops: FusedLoops
     floor: float = 0.0
     zero: ClassVar[float] = 0.0
     one: ClassVar[float] = 1.0
@@ -106,10 +107,10 @@ class LinearFlow(NamedTuple):
     source: Array
     ratio: Array
 
-    def to_weights(self, loops: Loops, weights: Array, add_up: Callable[..., Array]) -> Array:
+    def to_weights(self, loops: FusedLoops, weights: Array, add_up: Callable[..., Array]) -> Array:
         return weights * add_up(lambda source, _, ratio: source * ratio, self.source, weights, self.ratio)
 
-    def to_source(self, loops: Loops, weights: Array, columns: Callable[[Array], Rows]) -> Array:
+    def to_source(self, loops: FusedLoops, weights: Array, columns: Callable[[Array], Rows]) -> Array:
         return self.source * loops.sum(jnp.multiply, columns(weights), self.ratio)
 
 

@@ -1,36 +1,24 @@
 """The likelihood of a tile, its posteriors and its expected counts, on logarithms or on rescaled weights."""
 
-import functools
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxhmm.backends.tiled import markov, markov_linear, rescaled, semimarkov, spans
-from jaxhmm.backends.tiled.domains import Linear, Logs
-from jaxhmm.backends.tiled.loops import Loops
-from jaxhmm.backends.tiled.problem import Positions, Problem, Tables
-from jaxhmm.backends.tiled.tiles import Output, over_tiles
+from jaxhmm.backends.cpu import markov, markov_linear, rescaled, semimarkov
+from jaxhmm.backends.cpu.domains import Linear, Logs
+from jaxhmm.backends.cpu.fused import FusedLoops
+from jaxhmm.backends.cpu.problem import Positions, Tables
+from jaxhmm.backends.cpu.tiles import Output
 from jaxhmm.engine import logspace
 from jaxhmm.engine.compensated import Sum
 
 Depth = Literal["total", "posteriors", "counts"]  # how much is wanted
 
 
-def run(depth: Depth, linear: bool, loops: Loops, count: int, problem: Problem, lengths: Array | None) -> Output:
-    """Each sequence's likelihood with whether it is exact, the counts and the posteriors, in `count` spans each."""
-    recursion = functools.partial(_recursion, depth, linear)
-    if count == 1:
-        return over_tiles(recursion, loops, problem, lengths)
-    transfer, parts = functools.partial(forward, linear, keep=False), spans.Spans.of(loops, problem, lengths, count)
-    if depth != "total":
-        return spans.expect(transfer, recursion, parts)
-    return (spans.total(transfer, parts), jnp.ones(len(parts.lengths), bool)), None, None
-
-
 def forward(
-    linear: bool, loops: Loops, weights: Tables, scores: Positions, keep: bool
+    linear: bool, loops: FusedLoops, weights: Tables, scores: Positions, keep: bool
 ) -> tuple[Sum, Array, Any, Array]:
     """The scale, the log-weights of the last segment, the trace if it is to be kept, and whether all that is exact."""
     if linear:
@@ -41,14 +29,15 @@ def forward(
         carry, trace = recursion.forward(Logs(loops), weights, carry, positions)
         return carry, trace if keep else None
 
-    carry, trace = loops.sweep(chunk, recursion.start(weights, jnp.full_like(weights.initial, -jnp.inf)), scores)
+    start = recursion.start(weights, jnp.full_like(weights.initial, -jnp.inf))
+    carry, trace = loops.sweep(chunk, start, scores, one=Logs.one)
     last = carry.open + weights.closing
     last = last if scores.segment_ends is None else last + scores.segment_ends[-1, -1, -1]
     return carry.scale, last, trace, jnp.ones(last.shape[-1], bool)
 
 
 def _backward(
-    linear: bool, loops: Loops, weights: Tables, scores: Positions, last: Array, trace: Any, count: bool
+    linear: bool, loops: FusedLoops, weights: Tables, scores: Positions, last: Array, trace: Any, count: bool
 ) -> Any:
     recursion: Any = semimarkov if weights.durations is not None else markov_linear if linear else markov
     domain, weights = (Linear(loops), jax.tree.map(jnp.exp, weights)) if linear else (Logs(loops), weights)
@@ -63,7 +52,8 @@ def _backward(
     return carry.counts._replace(closing=last), posteriors
 
 
-def _recursion(depth: Depth, linear: bool, loops: Loops, weights: Tables, scores: Positions) -> Output:
+def run(depth: Depth, linear: bool, loops: FusedLoops, weights: Tables, scores: Positions) -> Output:
+    """Each sequence's likelihood with whether it is exact, the counts and the posteriors."""
     scale, last, trace, exact = forward(linear, loops, weights, scores, depth != "total")
     axes = tuple(range(last.ndim - 1))
     total = scale.plus(logspace.total(last, axes))
@@ -72,6 +62,7 @@ def _recursion(depth: Depth, linear: bool, loops: Loops, weights: Tables, scores
     counts, found = _backward(linear, loops, weights, scores, logspace.shares(last, axes), trace, depth == "counts")
     if linear:  # an overflow in the backward scan shows in the first position's posterior
         exact &= jnp.isfinite(counts.initial.sum(0))
-    if found.segment_ends is not None:
-        found = found._replace(segment_ends=found.segment_ends.at[-1, -1, -1].set(found.emissions[-1, -1, -1]))
+    if weights.durations is not None:  # the last segment ends with its sequence
+        ends = jnp.where(loops.closes(len(total)), found.emissions[-1, -1, -1], found.segment_ends[-1, -1, -1])
+        found = found._replace(segment_ends=found.segment_ends.at[-1, -1, -1].set(ends))
     return (total, exact), counts, found

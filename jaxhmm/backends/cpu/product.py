@@ -12,7 +12,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxhmm.backends.tiled.loops import Loops, Rows, Term, same
+from jaxhmm.backends.cpu.fused import FusedLoops
+from jaxhmm.backends.loops import Rows, Term, same
 from jaxhmm.engine import logspace
 
 # Each factor is scaled to this peak rather than to 1, which extends its range by 35 nats.
@@ -44,14 +45,14 @@ class Flow(NamedTuple):
     doubtful: Array
 
     @classmethod
-    def of(cls, loops: Loops, source: Array, weights: Factor, result: Array, mass: Array) -> "Flow":
+    def of(cls, loops: FusedLoops, source: Array, weights: Factor, result: Array, mass: Array) -> "Flow":
         factor = Factor.of(source, loops.max(same, source))
         sums = _exp(result - factor.peak - weights.peak)
         small = sums < least_exact(sums)
         ratio = jnp.where(small | (mass == 0), 0, mass / sums)
         return cls(factor, logspace.finite(result), mass, ratio, small & (mass > 0))
 
-    def to_weights(self, loops: Loops, weights: Factor, add_up: Callable[..., Array]) -> Array:
+    def to_weights(self, loops: FusedLoops, weights: Factor, add_up: Callable[..., Array]) -> Array:
         """The mass that each weight carried.
 
         `add_up(term, source, weights, *targets)` lines up the operands and adds their `term`s.
@@ -62,7 +63,7 @@ class Flow(NamedTuple):
             lambda: add_up(share, self.source.log, weights.log, self.result, self.mass),
         )
 
-    def to_source(self, loops: Loops, weights: Factor, columns: Callable[[Array], Rows]) -> Array:
+    def to_source(self, loops: FusedLoops, weights: Factor, columns: Callable[[Array], Rows]) -> Array:
         """The mass that came from each source. `columns(weights)[j]` is the column of result j."""
 
         def add_up(term: Term, source: Array, table: Array, *targets: Array) -> Array:
@@ -71,7 +72,7 @@ class Flow(NamedTuple):
         return self.to_weights(loops, weights, add_up)
 
 
-def product(loops: Loops, source: Array, weights: Factor, rows: Callable[[Array], Rows], possible: Array) -> Array:
+def product(loops: FusedLoops, source: Array, weights: Factor, rows: Callable[[Array], Rows], possible: Array) -> Array:
     """The product. `rows(weights)[i]` is the row of source i; `possible` marks columns with any weight."""
     peak = loops.max(same, source)
     factor = Factor.of(source, peak)

@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from jaxhmm.backends.tiled.domains import Domain
-from jaxhmm.backends.tiled.loops import Term, same
-from jaxhmm.backends.tiled.problem import Positions, Tables
+from jaxhmm.backends.cpu.domains import Domain
+from jaxhmm.backends.cpu.problem import Positions, Tables
+from jaxhmm.backends.loops import Term, same
 
 
 class Matrix(NamedTuple):
@@ -54,7 +54,7 @@ class Transitions:
             return self.loops.sum(lambda source, *target: each(term, source, weights, *target), sources, *targets)
 
         if self.constant is None:
-            _, rows = self.loops.scan(lambda _, position: (None, self.into(position).rows), None, block)
+            _, rows = lax.scan(lambda _, position: (None, self.into(position).rows), None, block)
             return counts, flows.to_weights(self.loops, rows, each)
         moved = flows.to_weights(self.loops, self.constant.rows, summed)
         return counts._replace(transitions=counts.transitions + moved), None

@@ -11,10 +11,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxhmm.backends.tiled.domains import Logs
-from jaxhmm.backends.tiled.loops import Loops, same
-from jaxhmm.backends.tiled.problem import Positions, Tables
-from jaxhmm.backends.tiled.transitions import Transitions
+from jaxhmm.backends.cpu.domains import Logs
+from jaxhmm.backends.cpu.fused import FusedLoops
+from jaxhmm.backends.cpu.problem import Positions, Tables
+from jaxhmm.backends.cpu.transitions import Transitions
+from jaxhmm.backends.fusion import fuse
+from jaxhmm.backends.loops import same
 from jaxhmm.backends.tuning import CHUNK_BYTES
 from jaxhmm.engine import logspace
 from jaxhmm.engine.lattice import Lattice
@@ -43,7 +45,7 @@ class Process(NamedTuple):
     lasting: Array  # (R, K, 1)
     staying: Any  # (K, 1) in the last row, or None
 
-    def observe(self, loops: Loops, window: Array, position: Position) -> Seen:
+    def observe(self, loops: FusedLoops, window: Array, position: Position) -> Seen:
         predicted = _log_sum(loops, window + self.lasting)
         peak = logspace.offset(loops.max(jnp.add, predicted, position.emissions))
         gain = position.emissions - peak
@@ -59,7 +61,7 @@ class Process(NamedTuple):
             aged = jnp.concatenate([aged[:-1], logspace.add(aged[-1], seen.window[-1] + self.staying)[None]])
         return jnp.where(position.active, aged, before)
 
-    def moves(self, loops: Loops) -> Transitions:
+    def moves(self, loops: FusedLoops) -> Transitions:
         return Transitions(Logs(loops), Tables(self.ending[0], None, self.transitions))
 
 
@@ -80,23 +82,23 @@ def prepare(lattice: Lattice) -> tuple[Process, Array, Position]:
 
 
 def scan(
-    loops: Loops, make_step: Callable[..., Any], constants: Any, carry: Any, inputs: Any, reverse: bool = False
+    loops: FusedLoops, make_step: Callable[..., Any], constants: Any, carry: Any, inputs: Any, reverse: bool = False
 ) -> Any:
-    """Scan `make_step(loops, constants)` in chunks, each compiled as the device likes. Zeros pad the `inputs`."""
+    """Scan `make_step(loops, constants)` in chunks, each of which is one kernel. Zeros pad the `inputs`."""
     leaves = jax.tree.leaves(inputs)
     length = len(leaves[0])
     chunks = -(-length // max(CHUNK_BYTES // max(x.nbytes // length for x in leaves), 32))
     size = -(-length // chunks)
 
     def chunk(carry: Any, inputs: Any) -> Any:
-        return loops.scan(make_step(loops, constants), carry, inputs, reverse)
+        return lax.scan(make_step(loops, constants), carry, inputs, reverse=reverse)
 
     def cut(x: Array) -> Array:
         return jnp.pad(x, [(0, chunks * size - length)] + [(0, 0)] * (x.ndim - 1)).reshape(chunks, size, *x.shape[1:])
 
-    carry, outputs = lax.scan(loops.kernel(chunk), carry, jax.tree.map(cut, inputs), reverse=reverse)
+    carry, outputs = lax.scan(fuse(chunk), carry, jax.tree.map(cut, inputs), reverse=reverse)
     return carry, jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:length], outputs)
 
 
-def _log_sum(loops: Loops, rows: Array) -> Array:
+def _log_sum(loops: FusedLoops, rows: Array) -> Array:
     return rows[0] if len(rows) == 1 else loops.log_sum(same, rows)

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxhmm.backends.tiled.domains import Domain
-from jaxhmm.backends.tiled.loops import Sliding, Term, same
-from jaxhmm.backends.tiled.problem import Tables
-from jaxhmm.backends.tiled.product import share
+from jaxhmm.backends.cpu.domains import Domain
+from jaxhmm.backends.cpu.problem import Tables
+from jaxhmm.backends.cpu.product import share
+from jaxhmm.backends.loops import Sliding, Term, same
 
 
 class Recent(NamedTuple):

@@ -11,24 +11,25 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxhmm.backends.tiled import causal, likelihood
-from jaxhmm.backends.tiled.causal import Position, Process
-from jaxhmm.backends.tiled.loops import Loops, pick, same
-from jaxhmm.backends.tiled.problem import Positions, Problem, Tables
-from jaxhmm.backends.tiled.tiles import Decoded, Output, over_tiles
+from jaxhmm.backends.cpu import causal, likelihood
+from jaxhmm.backends.cpu.causal import Position, Process
+from jaxhmm.backends.cpu.fused import FUSED, FusedLoops, pick
+from jaxhmm.backends.cpu.problem import Positions, Problem, Tables
+from jaxhmm.backends.cpu.tiles import Decoded, Output, Tiles
+from jaxhmm.backends.loops import same
 from jaxhmm.engine import logspace
 from jaxhmm.engine.lattice import Lattice
 
 
-def sample(linear: bool, loops: Loops, lattice: Lattice) -> tuple[tuple[Array, Array], Decoded]:
+def sample(linear: bool, tiles: Tiles, lattice: Lattice) -> tuple[tuple[Array, Array], Decoded]:
     """Each sequence's likelihood, or a bound that is finite if that is, with whether it is exact; and a path."""
     if lattice.weights.ending is not None:
-        return _sample_segments(loops, lattice)
-    totals, _, found = over_tiles(functools.partial(_walk, linear), loops, Problem.of(lattice), lattice.lengths)
+        return _sample_segments(FUSED, lattice)
+    totals, _, found = tiles(functools.partial(_walk, linear), Problem.of(lattice))
     return totals, found
 
 
-def _walk(linear: bool, loops: Loops, weights: Tables, scores: Positions) -> Output:
+def _walk(linear: bool, loops: FusedLoops, weights: Tables, scores: Positions) -> Output:
     """A Markov model's walk back."""
     scale, last, trace, exact = likelihood.forward(linear, loops, weights, scores, True)
     constant = jnp.exp(weights.transitions) if linear else weights.transitions
@@ -44,7 +45,7 @@ def _walk(linear: bool, loops: Loops, weights: Tables, scores: Positions) -> Out
     return (scale.plus(logspace.total(last, 0)), exact), None, Decoded(path)
 
 
-def _sample_segments(loops: Loops, lattice: Lattice) -> tuple[tuple[Array, Array], Decoded]:
+def _sample_segments(loops: FusedLoops, lattice: Lattice) -> tuple[tuple[Array, Array], Decoded]:
     process, window, positions = causal.prepare(lattice)
     assert lattice.scores.uniforms is not None
     closing, uniforms = (jnp.moveaxis(x, 0, -1) for x in (lattice.weights.closing, lattice.scores.uniforms))
@@ -59,7 +60,7 @@ def _sample_segments(loops: Loops, lattice: Lattice) -> tuple[tuple[Array, Array
     return (total, jnp.ones(total.shape, bool)), found
 
 
-def _forward(loops: Loops, constants: tuple[Process, Array]) -> Callable[..., Any]:
+def _forward(loops: FusedLoops, constants: tuple[Process, Array]) -> Callable[..., Any]:
     process, closing = constants
     moves, rows = process.moves(loops), len(closing)
 
@@ -78,7 +79,7 @@ def _forward(loops: Loops, constants: tuple[Process, Array]) -> Callable[..., An
     return step
 
 
-def _backward(loops: Loops, process: Process) -> Callable[..., Any]:
+def _backward(loops: FusedLoops, process: Process) -> Callable[..., Any]:
     def step(carry: tuple[Array, Array], inputs: Any) -> Any:
         (after, left), (position, last, uniforms, ends, durations) = carry, inputs
         matrix = position.departures if process.transitions is None else process.transitions

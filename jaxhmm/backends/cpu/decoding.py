@@ -3,16 +3,15 @@
 A maximum needs no exponential, so blocks would save little. The window is a ring, with the tail apart.
 """
 
-import functools
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxhmm.backends.tiled import spans
-from jaxhmm.backends.tiled.loops import Loops, absorb, larger, pick
-from jaxhmm.backends.tiled.problem import Positions, Problem, Tables
-from jaxhmm.backends.tiled.tiles import Decoded, Output, over_tiles
+from jaxhmm.backends.cpu.fused import FusedLoops, absorb, pick
+from jaxhmm.backends.cpu.problem import Positions, Tables
+from jaxhmm.backends.cpu.tiles import Decoded, Output
+from jaxhmm.backends.loops import larger
 from jaxhmm.engine.compensated import Sum
 
 
@@ -37,7 +36,7 @@ class Ring(NamedTuple):
         rows = lax.dynamic_update_index_in_dim(self.rows, starts, slot, 0, allow_negative_indices=False)
         return Ring(rows, slot, tail, duration)
 
-    def best(self, loops: Loops, table: "Unrolled") -> tuple[Array, Array]:
+    def best(self, loops: FusedLoops, table: "Unrolled") -> tuple[Array, Array]:
         """The weight and duration of each state's best segment, if it ends now."""
         size = len(self.rows)
         weights, durations = (
@@ -61,15 +60,15 @@ class Unrolled(NamedTuple):
         return cls(jnp.concatenate([table[:size]] * 2), durations, table[size])
 
 
-def _best(loops: Loops, values: Array, weights: Array, labels: Array) -> tuple[Array, Array]:
+def _best(loops: FusedLoops, values: Array, weights: Array, labels: Array) -> tuple[Array, Array]:
     """The largest of `values + weights` over rows, and the label of a row that attains it."""
     best = loops.max(jnp.add, values, weights)
     label = loops.max(lambda value, weight, label: jnp.where(value + weight == best, label, 0), values, weights, labels)
     return best, label.astype(jnp.int32)
 
 
-def _decode(loops: Loops, weights: Tables, scores: Positions, transfer: bool = False) -> Any:
-    """With `transfer`, just the scale and the best log-weight of each last state of a Markov model."""
+def decode(loops: FusedLoops, weights: Tables, scores: Positions) -> Output:
+    """The best path's log-weight, and the path."""
     never = jnp.full_like(weights.initial, -jnp.inf)
     one = jnp.ones_like(never, jnp.int32)
     size = 0 if weights.durations is None else len(weights.closing) - 1
@@ -87,7 +86,7 @@ def _decode(loops: Loops, weights: Tables, scores: Positions, transfer: bool = F
 
     def forward(carry: Any, position: Positions) -> Any:
         previous, durations, ring, scale = carry
-        trace = None if transfer else (previous, durations if ring else None)
+        trace = previous, durations if ring else None
         starts = jnp.where(position.first, weights.initial, loops.max(jnp.add, previous, transitions(position)))
         # Maxima pass over a NaN.
         scale = scale._replace(error=scale.error + loops.sum(lambda x: jnp.where(x == x, 0, x), position.emissions))
@@ -112,23 +111,13 @@ def _decode(loops: Loops, weights: Tables, scores: Positions, transfer: bool = F
 
     ring = Ring(jnp.broadcast_to(never, (size, *never.shape)), jnp.int32(0), never, one) if size else None
     (last, durations, ring, scale), trace = loops.over_positions(
-        forward, (never, one, ring, Sum.zeros_like(never[0])), scores
+        forward, (never, one, ring, Sum.zeros_like(never[0])), scores, one=0.0
     )
     closing = weights.closing
-    if transfer:
-        return scale, last + closing
     if ring:
         last, durations = ring.best(loops, Unrolled.of(closing, size))
         closing = jnp.zeros_like(last) if scores.segment_ends is None else scores.segment_ends[-1, -1, -1]
     best, state, left = best_state(last, closing, durations)
     start = state, left, jnp.ones_like(state, bool)
     _, path = loops.over_positions(backward, start, (scores._replace(emissions=None, segment_ends=None), trace), True)
-    return scale.plus(best), None, path
-
-
-def decode(loops: Loops, count: int, problem: Problem, lengths: Array | None) -> Output:
-    """The best path's log-weight, and the path. Each sequence is cut into `count` spans."""
-    if count == 1:
-        return over_tiles(_decode, loops, problem, lengths)
-    parts = spans.Spans.of(loops, problem, lengths, count)
-    return spans.decode(functools.partial(_decode, transfer=True), _decode, parts)
+    return (scale.plus(best), jnp.ones_like(best, bool)), None, path

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxhmm.backends.tiled.domains import Domain
-from jaxhmm.backends.tiled.loops import larger, same
-from jaxhmm.backends.tiled.problem import Positions, Tables
-from jaxhmm.backends.tiled.transitions import Transitions
-from jaxhmm.backends.tiled.window import Recent, Window
+from jaxhmm.backends.cpu.domains import Domain
+from jaxhmm.backends.cpu.problem import Positions, Tables
+from jaxhmm.backends.cpu.transitions import Transitions
+from jaxhmm.backends.cpu.window import Recent, Window
+from jaxhmm.backends.loops import larger, same
 from jaxhmm.engine import logspace
 from jaxhmm.engine.compensated import Sum
 
@@ -68,10 +68,10 @@ def forward(domain: Domain, weights: Tables, carry: Forward, chunk: Positions) -
         opened = window.alive(carry.open)
         old_ends, best = window.old_ends(opened), loops.max(same, opened)
         inner = carry.ends, carry.scale, window.empty(best), best
-        (ends, scale, recent, _), steps = loops.scan(step, inner, (positions, old_ends))
+        (ends, scale, recent, _), steps = lax.scan(step, inner, (positions, old_ends))
         return Forward(window.advance(opened, recent), ends, scale), (steps, old_ends)
 
-    after, trace = loops.scan(block, carry, chunk)
+    after, trace = lax.scan(block, carry, chunk)
     return after, Trace(carry.open, *trace)
 
 
@@ -93,7 +93,7 @@ def backward(domain: Domain, weights: Tables, carry: Backward, chunk: Positions,
 
     def replay_block(before: Array, steps: Step) -> Any:
         opened = window.alive(before)
-        recent, recents = loops.scan(replay_step, window.empty(zero), steps)
+        recent, recents = lax.scan(replay_step, window.empty(zero), steps)
         return window.advance(opened, recent), (opened, recents)
 
     def step(carry: Any, inputs: Any) -> Any:
@@ -118,7 +118,7 @@ def backward(domain: Domain, weights: Tables, carry: Backward, chunk: Positions,
         outlasting = window.retreat(opened, carry.pending)
         lasted = jnp.zeros((2 * width, *zero.shape), zero.dtype) if count else None
         inner = carry.ends, carry.pending[:width], loops.sum(same, outlasting), carry.counts.initial, lasted
-        (before, _, _, initial, lasted), (states, ends, from_old, flows) = loops.scan(
+        (before, _, _, initial, lasted), (states, ends, from_old, flows) = lax.scan(
             step, inner, (positions, steps, recents, old_ends), reverse=True
         )
         flow = window.old_flow(opened, old_ends, from_old)
@@ -135,8 +135,8 @@ def backward(domain: Domain, weights: Tables, carry: Backward, chunk: Positions,
         norm = logspace.divide(1, loops.sum(same, states.swapaxes(0, 1))[:, None])
         return Backward(pending * norm[0], before * norm[0], counts), Positions(states * norm, ends * norm, arrivals)
 
-    _, replayed = loops.scan(replay_block, trace.window, trace.steps)
-    return loops.scan(block, carry, (chunk, trace.steps, trace.old_ends, replayed), reverse=True)
+    _, replayed = lax.scan(replay_block, trace.window, trace.steps)
+    return lax.scan(block, carry, (chunk, trace.steps, trace.old_ends, replayed), reverse=True)
 
 
 def _add_at(total: Array, rows: Array, start: Array | int) -> Array:

@@ -23,7 +23,6 @@ class Tables(NamedTuple):
     durations: Any = None  # (R + W, K): weight of ending after r + 1 steps
     lingering: Any = None  # (W + 1, K): weight of r more steps in the geometric tail
     alive: Any = None  # (R, K): 0, or -inf for a row whose segments can neither end later nor be the last
-    entries: Any = None  # (K, K): in place of `initial`, a row for each state that may come before a span
 
 
 class Positions(NamedTuple):

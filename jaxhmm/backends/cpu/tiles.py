@@ -1,0 +1,49 @@
+"""Running a recursion over a batch, a tile at a time."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxhmm.backends.cpu.fused import FUSED, FusedLoops
+from jaxhmm.backends.cpu.layout import Layout, Tile
+from jaxhmm.backends.cpu.problem import Positions, Problem, Tables
+from jaxhmm.backends.cpu.spans import Spans
+from jaxhmm.backends.tuning import LANES
+
+# Each sequence's log-weight and whether it is exact; Tables or None; and a named tuple of arrays over time, or None.
+Output = tuple[tuple[Array, Array], Any, Any]
+Recursion = Callable[[FusedLoops, Tables, Positions], Output]
+Tiles = Callable[[Recursion, Problem], Output]  # `over_tiles`, for one batch
+
+
+class Decoded(NamedTuple):
+    """A path."""
+
+    labels: Array  # (T,) each state plus 1, which leaves 0 for padding
+    ends: Array | None = None  # (T,) None in a Markov model, whose segments end where the state changes
+
+
+def over_tiles(recursion: Recursion, problem: Problem, lengths: Array | None, overlap: int) -> Output:
+    """Run `recursion` on a batch. Given an `overlap`, in positions, each sequence is a tile of spans."""
+    batch, layout = problem.scores.emissions.shape[0], Layout.of(problem, LANES if overlap else 1)
+    rows = layout.lanes // layout.spans
+    tiles, chunks = -(-batch // rows), min(-(-overlap // math.prod(layout.time[1:])), layout.time[0])
+
+    def to_tiles(x: Array) -> Array:
+        x = jnp.pad(x, [(0, tiles * rows - batch)] + [(0, 0)] * (x.ndim - 1))
+        return x.reshape(tiles, rows, *x.shape[1:])
+
+    def run_tile(own: Any) -> Output:
+        weights = Tables(*(w if mine is None else mine for w, mine in zip(problem.weights, own[0], strict=True)))
+        tile, spans = Tile(layout, Problem(weights, own[1]), own[2]), Spans(chunks)
+        (total, exact), counts, found = recursion(spans if overlap else FUSED, tile.weights, tile.scores)
+        return (total[-rows:], exact[-rows:] & spans.joined), tile.leave(counts), tile.leave(found)
+
+    own = jax.tree.map(lambda x: x if len(x) > 1 else None, problem.weights), problem.scores, lengths
+    if rows == batch:
+        return run_tile(own)
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:batch], lax.map(run_tile, jax.tree.map(to_tiles, own)))
