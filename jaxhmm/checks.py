@@ -36,7 +36,7 @@ def on_host(*trees: Any) -> bool:
 
 def namespace(*arrays: Any) -> Any:
     """NumPy if it can read `arrays` where they lie, since it compiles nothing, and otherwise jax.numpy."""
-    return np if on_host(arrays) else jnp
+    return np if (type(arrays[0]) is np.ndarray and len(arrays) == 1) or on_host(arrays) else jnp
 
 
 def numbers(name: str, value: Any) -> Any:

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import os
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -23,6 +24,7 @@ SETTINGS: tuple[Any, ...] = (
     jax.log_compiles,
     jax.no_tracing,
 )
+NAME = "jaxhmm-worker"
 DEBUGGING = "jax_disable_jit", "jax_debug_nans", "jax_debug_infs", "jax_check_tracer_leaks"
 
 
@@ -31,11 +33,11 @@ def cores() -> int:
 
 
 def in_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """`map`, which works only a few items ahead of its reader. `function` must not call this in turn.
+    """`map`, which works only a few items ahead of its reader.
 
-    In JAX's debugging modes it stays on the caller's thread, where a debugger can follow it.
+    It stays on the caller's thread if that is one of its own, and in JAX's debugging modes.
     """
-    if any(getattr(jax.config, name) for name in DEBUGGING):
+    if threading.current_thread().name.startswith(NAME) or any(getattr(jax.config, name) for name in DEBUGGING):
         yield from map(function, items)
         return
     values, ahead = [setting.value for setting in SETTINGS], 2 * cores()
@@ -62,4 +64,4 @@ def in_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> Ite
 
 @functools.cache
 def _pool(process: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(cores(), "jaxhmm")
+    return ThreadPoolExecutor(cores(), NAME)

@@ -7,13 +7,16 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jaxhmm.backends import spans, tuning
+import jaxhmm as jh
+from jaxhmm.backends import Cpu, spans, tuning
 from jaxhmm.backends.job import Job
 from jaxhmm.backends.scan import each
 from jaxhmm.engine import backward, paths
 from jaxhmm.engine.lattice import Scores
+from jaxhmm.models import stretches, tasks
+from jaxhmm.models.data import Batch
 from tests import oracles
-from tests.builders import assert_trees_close, draw, random_model
+from tests.builders import E, assert_trees_close, draw, random_model
 
 CHAINS = {
     "mixing": [[0.5, 0.3, 0.2], [0.0, 0.6, 0.4], [0.7, 0.0, 0.3]],
@@ -46,6 +49,63 @@ def test_a_gpu_gives_the_results_of_the_plain_scan(kind, rng):
         scores = oracles.log_emissions(model.emissions, y[1, :2100])
         weight = oracles.path_weight(model, scores, best.path[1, :2100], best.ends[1, :2100])
         np.testing.assert_allclose(weight, plain.log_prob[1])
+
+
+def every_result(model, y, lengths, backend):
+    options = {"lengths": lengths, "backend": backend}
+    found = model.posterior(y, **options), model.viterbi(y, **options).log_prob, model.expected_counts(y, **options)
+    return *found, model.filter(y, **options), model.sample_path(jax.random.key(0), y, **options)
+
+
+@pytest.mark.parametrize("kind", ["hmm", pytest.param("hsmm", marks=pytest.mark.slow)])
+def test_a_cpu_vouches_for_its_spans_only_if_the_chain_forgets(kind, rng, monkeypatch):
+    monkeypatch.setattr(tuning, "cpu_overlap", lambda job: 64)
+    base, lengths = random_model(rng, kind, final=[1.0, 0.5, 2.0]), np.int32([20_011, 9000])
+    y = np.stack([draw(base, lengths[0], seed) for seed in range(2)])
+    y[0, 1040:1060] = np.nan
+
+    @jax.jit
+    def vouched(model):
+        return Cpu().posterior(tasks.lattice(model, Batch(y, lengths=lengths), model.dynamics()))[1]
+
+    for name, transitions in CHAINS.items():
+        model = base.replace(transitions=transitions)
+        assert_trees_close(*(every_result(model, y, lengths, x) for x in ("cpu", "scan")), rtol=1e-8, atol=1e-8)
+        forgets = name == "mixing" or (kind, name) == ("hsmm", "periodic")
+        assert vouched(model).tolist() == [forgets] * 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", ["hmm", "hsmm", "covariates", "lags"])
+def test_stretches_give_the_results_of_the_whole_sequence(variant, rng, monkeypatch):
+    monkeypatch.setattr(tuning, "CPU_PIECE", 2**16)
+    base, size = random_model(rng, "hsmm" if variant == "hsmm" else "hmm", final=[1.0, 0.5, 2.0]), 2**18
+    y, inputs = np.array(draw(base, size)), None
+    y[::1000] = np.nan if variant != "lags" else 0  # two positions without a score could give Viterbi a tie
+    if variant == "covariates":
+        logistic = jh.transitions.Logistic(rng.normal(size=(3, 3)), rng.normal(size=(3, 3, 1)))
+        base, inputs = base.replace(transitions=logistic), rng.normal(size=(size, 1))
+    if variant == "lags":
+        base = base.replace(emissions=E.Autoregressive([0.0, 1, 2], [[0.3], [0.0], [-0.3]], np.ones(3)))
+
+    def results(model, length, backend):
+        data, options = (y, np.int32(length)), {"inputs": inputs, "backend": backend}
+        fit, best = (
+            jh.fit_em(model, *data, max_iterations=2, tolerance=None, **options),
+            model.viterbi(*data, **options),
+        )
+        return model.log_prob(*data, **options), model.posterior(*data, **options), best[::2], fit.model, fit.log_probs
+
+    vouched, sure = [], stretches.sure
+    monkeypatch.setattr(stretches, "sure", lambda attempt: vouched.append(bool(attempt[1][0])) or sure(attempt))
+    for length in (3 * 62 * 1024 + 1024, 3 * 62 * 1024 + 1025):  # the first stretch counts for all it can, or for 1
+        assert_trees_close(results(base, length, "cpu"), results(base, length, "scan"), rtol=1e-8, atol=1e-8)
+    assert len(vouched) >= 2 * 5 * 3
+    assert all(vouched)
+    if variant == "hmm":
+        stuck = base.replace(transitions=CHAINS["left to right"])
+        assert_trees_close(results(stuck, size, "cpu"), results(stuck, size, "scan"), rtol=1e-8, atol=1e-8)
+        assert not all(vouched)
 
 
 @pytest.mark.parametrize("function", [backward.expect, paths.viterbi])

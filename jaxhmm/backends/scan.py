@@ -4,13 +4,14 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxhmm.backends import tuning
+from jaxhmm.backends.deferred import computed
 from jaxhmm.backends.fusion import fuse
 from jaxhmm.backends.job import Job, power_of_two
 from jaxhmm.compiling import Effort
@@ -35,7 +36,11 @@ class Backend:
     """
 
     on_cpu: bool = False
-    defers: ClassVar[bool] = False  # whether it can compute the emissions' scores inside its scans
+
+    @property
+    def defers(self) -> bool:
+        """Whether it can compute the emissions' scores inside its scans."""
+        return False
 
     def log_prob(self, lattice: Lattice) -> Vouched[Expected]:
         total, exact = self._log_prob(lattice)
@@ -73,7 +78,7 @@ class Backend:
 
     def run(self, operation: Operation[Result], lattice: Lattice) -> Vouched[Result]:
         """One of the methods above."""
-        return operation(self, lattice)
+        return operation(self, lattice if self.defers else computed(lattice))
 
     def fallback(self, job: Job) -> "Backend | None":
         """The back end for the rows that this one does not vouch for. None if it vouches for all."""
@@ -89,6 +94,10 @@ class Backend:
         length = padded_length(job.length)
         stored = job._replace(length=length).kept
         return min(power_of_two(job.rows), power_of_two(tuning.PLAIN_PIECE // stored)), length
+
+    def stretch(self, job: Job) -> int:
+        """The positions in a span, if a lone sequence is so long that it should go in stretches; and otherwise 0."""
+        return 0
 
     def effort(self, job: Job) -> Effort:
         """How hard to optimise the programs around the scans of a piece."""

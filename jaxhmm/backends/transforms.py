@@ -8,6 +8,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,6 +18,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from jaxhmm import backends, checks
 from jaxhmm.backends import Request
+from jaxhmm.backends.deferred import Deferred
 from jaxhmm.backends.job import Job
 from jaxhmm.backends.scan import Backend, Operation, Result, Vouched
 from jaxhmm.engine.lattice import Expected, Lattice, Scores, Weights
@@ -41,10 +43,14 @@ class Transformable(Backend):
 
     asked: Request = dataclasses.field(kw_only=True)
 
+    @property
+    def defers(self) -> bool:
+        return backends.tuned(self.asked).defers
+
     def run(self, operation: Operation[Result], lattice: Lattice) -> Vouched[Result]:
         is_total = operation is Backend.log_prob
         found: Any = _log_prob(self.asked, lattice) if is_total else _run(self.asked, operation, lattice)
-        return found, jnp.ones(len(lattice.scores.emissions), bool)
+        return found, jnp.ones(lattice.scores.emissions.shape[0], bool)
 
 
 def cotangent(lattice: Lattice, found: Expected) -> tuple[Weights, Scores]:
@@ -72,6 +78,10 @@ def _gradient(asked: Request, primals: tuple[Lattice], tangents: tuple[Any]) -> 
     counted = jax.tree.leaves((weights, scores.transitions))
     found = _run(asked, Backend.counts if counted else Backend.posterior, primals[0])
     change, counts = jnp.zeros_like(found.log_prob), found.counts or (None,) * len(weights)
+    if isinstance(deferred := primals[0].scores.emissions, Deferred):
+        moving = jax.tree.map(lambda x, dx: None if dx is None else x, deferred, scores.emissions)
+        change += jax.jvp(lambda x: eqx.combine(x, deferred).weighted(found.states), (moving,), (scores.emissions,))[1]
+        scores = scores._replace(emissions=None)
     for count, tangent in zip((*counts, found.states, found.ends, found.moves), (*weights, *scores[:3]), strict=True):
         if count is not None and tangent is not None:
             change += (count * tangent).reshape(len(change), -1).sum(1)
@@ -89,7 +99,7 @@ def _run(asked: Request, operation: Operation[Any], lattice: Lattice) -> Any:
 @_run.defjvp
 def _differentiate(asked: Request, operation: Operation[Any], primals: Any, tangents: Any) -> Any:
     def plain(weights: Weights, scores: Scores) -> Any:
-        return operation(Backend(), Lattice(weights, scores, primals[0].lengths))[0]
+        return Backend().run(operation, Lattice(weights, scores, primals[0].lengths))[0]
 
     return jax.jvp(plain, primals[0][:2], tangents[0][:2])
 
@@ -99,11 +109,19 @@ def _mappable(asked: Request, operation: Operation[Any]) -> Callable[[Lattice], 
     @custom_vmap
     def run(lattice: Lattice) -> Any:
         job = Job.of(lattice)
-        return exactly(lambda backend: operation(backend, lattice), backends.choose(asked, job), job)
+        return exactly(lambda backend: backend.run(operation, lattice), backends.choose(asked, job), job)
 
     @run.def_vmap
     def run_mapped(size: int, mapped: list[Lattice], lattice: Lattice) -> Any:
-        rows = lattice.scores.emissions.shape[int(mapped[0].scores.emissions)]
+        flags = mapped[0]
+        if isinstance(flags.scores.emissions, Deferred) and any(jax.tree.leaves(flags.scores.emissions.family)):
+            axes = jax.tree.map(lambda is_mapped: 0 if is_mapped else None, flags.scores.emissions)
+            scores = jax.vmap(Deferred.compute, (axes,))(lattice.scores.emissions)
+            lattice, flags = _with_emissions(lattice, scores), _with_emissions(flags, True)
+        deferred = lattice.scores.emissions if isinstance(lattice.scores.emissions, Deferred) else None
+        if deferred:
+            lattice, flags = (_with_emissions(x, x.scores.emissions.observations) for x in (lattice, flags))
+        rows = lattice.scores.emissions.shape[int(flags.scores.emissions)]
 
         def merge(x: Array, is_mapped: bool, shared: bool = False) -> Array:
             if shared and not is_mapped and len(x) == 1:
@@ -111,8 +129,15 @@ def _mappable(asked: Request, operation: Operation[Any]) -> Callable[[Lattice], 
             shape = x.shape[1 + is_mapped :]
             return jnp.broadcast_to(x, (size, rows, *shape)).reshape(size * rows, *shape)
 
-        weights = jax.tree.map(functools.partial(merge, shared=True), lattice.weights, mapped[0].weights)
-        found = run(Lattice(weights, *jax.tree.map(merge, lattice[1:], mapped[0][1:])))
+        weights = jax.tree.map(functools.partial(merge, shared=True), lattice.weights, flags.weights)
+        merged = Lattice(weights, *jax.tree.map(merge, lattice[1:], flags[1:]))
+        if deferred:
+            merged = _with_emissions(merged, dataclasses.replace(deferred, observations=merged.scores.emissions))
+        found = run(merged)
         return jax.tree.map(lambda x: x.reshape(size, rows, *x.shape[1:]), found), jax.tree.map(lambda _: True, found)
 
     return run
+
+
+def _with_emissions(lattice: Lattice, emissions: Any) -> Lattice:
+    return lattice._replace(scores=lattice.scores._replace(emissions=emissions))

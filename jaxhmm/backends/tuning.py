@@ -1,6 +1,8 @@
 """Every threshold of the back ends, with its reason. The times are from one core of an AMD EPYC with AVX-512."""
 
-from jaxhmm.backends.job import Job
+import math
+
+from jaxhmm.backends.job import Job, power_of_two
 
 # Choosing a back end
 
@@ -49,24 +51,48 @@ PLAIN_RUN = 128  # steps of the plain scan in one kernel
 ROWS_PER_PASS = 8  # terms of a reduction that are added in one pass over memory
 WIDE_STATES, WIDE_ROWS = 32, 4  # from here on, a matrix library beats fused loops
 MOST_UNROLLED = 2000  # operations in a step of online EM that is rewritten entry by entry: about 3 states
-CPU_OVERLAP = 96  # positions in which most HMMs forget. An HSMM takes 8 of its longest durations
+SCORED_AT_ONCE = 2**15  # scores whose derivative is taken together
 SPAN_PASSES = 3  # after which a chain is taken never to forget
 
 
 def lanes_for(batch: int, states: int, semi_markov: bool) -> int:
     """Whether a CPU should vectorise over LANES sequences or over the states of one: the cheaper, as measured."""
+    together, alone = _costs(batch, states, semi_markov)
+    return LANES if together < alone else 1
+
+
+def _costs(batch: int, states: int, semi_markov: bool) -> tuple[float, float]:
+    """Of a position of a batch, either way. One state in one lane costs 1."""
     alone = min(1.35 * padded_states(states), 24) if semi_markov else 1.2 * padded_states(states) + 22
-    return LANES if -(-batch // LANES) * LANES * states < batch * alone else 1
+    return -(-batch // LANES) * LANES * states, batch * alone
 
 
 def padded_states(states: int) -> int:
     return 4 if states <= 4 else -(-states // 8) * 8
 
 
+def block_width(longest: int) -> int:
+    """The positions in a block. An HSMM's balances the work on old segments and on recent ones."""
+    return min(max(2, 2 * round(math.sqrt(longest) / 2)), 32) if longest else MARKOV_BLOCK
+
+
+def forgetting(job: Job) -> int:
+    """Positions in which most chains forget their start."""
+    return max(96, 8 * job.longest)
+
+
 def cpu_overlap(job: Job) -> int:
-    """By how much the LANES spans of each sequence overlap; or 0 if spans would gain too little."""
-    overlap, idle = max(CPU_OVERLAP, 8 * job.longest), lanes_for(job.rows, job.states, bool(job.longest)) == 1
-    return overlap if idle and job.length >= 2 * LANES * overlap else 0
+    """By how much the LANES spans of each sequence overlap; or 0 if spans would gain nothing."""
+    again = LANES * forgetting(job) / max(job.length, 1)  # the share of the positions that are scanned twice
+    cheaper = job.rows * job.states * (1.1 + again) < min(_costs(job.rows, job.states, bool(job.longest)))
+    return forgetting(job) if cheaper and again <= 1 and job.longest * job.states <= LARGEST_WINDOW else 0
+
+
+def stretch_span(job: Job) -> int:
+    """A power of 2 of blocks, which every layout cuts into chunks without padding."""
+    width, least = block_width(job.longest), 8 * max(forgetting(job), job.states)
+    span = width * power_of_two(-(-max(CPU_PIECE // (2 * LANES * job.states), least) // width))
+    return span if job.length > 2 * LANES * span and job.longest * job.states <= LARGEST_WINDOW else 0
 
 
 # Accelerators. These rest on counts of kernels and bytes for an H100: none has been measured on one.

@@ -1,5 +1,6 @@
 """The data of a fit, cut into pieces."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -16,7 +17,7 @@ from jaxhmm.backends.scan import Backend
 from jaxhmm.backends.transforms import Transformable
 from jaxhmm.compiling import Effort, compiled
 from jaxhmm.fit.moments import Moments
-from jaxhmm.models import Model, pieces, running, sharding
+from jaxhmm.models import Model, pieces, running, sharding, stretches
 from jaxhmm.models.data import Batch
 from jaxhmm.models.pieces import Piece
 
@@ -165,12 +166,18 @@ class Dataset:
         job = model.job(*parts[-1].batch.y.shape[:2])
         effort, self.effort = backend.effort(job), running.parameter_effort(backend, job)
 
-        def one(batch: Batch) -> tuple[Any, Any]:
-            if divided := sharding.of(batch.y):
-                return _over_shards(_on_shard, divided, (asked, model, summarise, shared), batch)
-            _, dynamics, found = running.counts(backend, model, batch)
+        def summed(backend: Backend, batch: Batch) -> tuple[Any, Any]:
+            _, dynamics, found = running.counts(backend, model, batch, defer=True)
             found = found if batch.weights is None else _weighted(found, batch.weights, effort=effort)
             return found.log_prob, summarise(shared, batch, dynamics, found, effort=effort)
+
+        def one(piece: Piece) -> tuple[Any, Any]:
+            if divided := sharding.of(piece.batch.y):
+                return _over_shards(_on_shard, divided, (asked, model, summarise, shared), piece.batch)
+            if cuts := stretches.cut(backend, model, piece.batch):
+                with contextlib.suppress(stretches.Unjoined):
+                    return _add(*running.each(lambda x: summed(x.backend, x.batch), cuts, model, asked))
+            return summed(backend, piece.batch)
 
         results = list(running.each(one, parts, model, asked))
         values = np.zeros(sum(len(piece.rows) for piece in parts))

@@ -86,8 +86,8 @@ def join(results: Iterator[Any], pieces: list[Piece], data: Batch, event_rank: i
 
     if on_host and len(pieces) > 1:  # each is copied as it comes, so that its memory serves the next
         whole = _map_results(
-            lambda x: _aligned((count, length, *x.shape[2:]), x.dtype),
-            lambda x: _aligned((count, *x.shape[1:]), x.dtype),
+            lambda x: aligned((count, length, *x.shape[2:]), x.dtype),
+            lambda x: aligned((count, *x.shape[1:]), x.dtype),
             first,
         )
         for piece, result in zip(pieces, itertools.chain([first], results), strict=True):
@@ -126,7 +126,7 @@ def _map_results(timed: Callable[..., Any], untimed: Callable[..., Any], *trees:
     return jax.tree.map(visit, *trees, is_leaf=lambda x: isinstance(x, Counts | FilterState))
 
 
-def _aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+def aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     """An empty array that JAX can take over without a copy."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = np.empty(size + ALIGNMENT, np.uint8)

@@ -1,5 +1,6 @@
 """Running a task on all the data: as part of the user's trace, or piece by piece in programs of our own."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 
 from jaxhmm import backends, checks, parameters, precision
 from jaxhmm.backends import Name, Request, tuning
+from jaxhmm.backends.cpu import Stretch
 from jaxhmm.backends.job import Job
 from jaxhmm.backends.scan import Backend, Operation, Result, Vouched
 from jaxhmm.backends.transforms import Transformable, exactly
@@ -17,7 +19,7 @@ from jaxhmm.compiling import Effort, compiled, is_eager
 from jaxhmm.emissions import probing
 from jaxhmm.engine.dynamics import Dynamics
 from jaxhmm.engine.lattice import Expected, Lattice
-from jaxhmm.models import pieces, sharding, tasks
+from jaxhmm.models import pieces, sharding, stretches, tasks
 from jaxhmm.models.data import Batch
 from jaxhmm.models.structure import Structure
 from jaxhmm.threads import in_threads
@@ -44,37 +46,44 @@ def run(task: Task, model: Structure, given: Batch | list[Batch], backend: Name,
     return precision.held(found) if wide else found
 
 
-def each(
-    function: Callable[[Batch], Any], parts: Sequence[pieces.Piece], model: Structure, asked: Request
-) -> Iterator[Any]:
-    """`function` of each piece's batch. On a CPU they run on threads, since one scan keeps only one core busy."""
-    batches = [x.batch for x in parts]
-    if len(batches) > 1 and asked.on_cpu:
-        inputs = batches[0].inputs
+def each(function: Callable[[Any], Any], parts: Sequence[Any], model: Structure, asked: Request) -> Iterator[Any]:
+    """`function` of each piece or stretch. On a CPU they run on threads, since one scan keeps only one core busy."""
+    if len(parts) > 1 and asked.on_cpu:
+        inputs = parts[0].batch.inputs
         if not probing.calls_lapack(model.emissions, None if inputs is None else inputs.shape[-1]):
-            return in_threads(lambda batch: jax.block_until_ready(function(batch)), batches)
-    return map(function, batches)
+            return in_threads(lambda part: jax.block_until_ready(function(part)), parts)
+    return map(function, parts)
 
 
 def staged(backend: Backend, operation: Operation[Result], lattice: Lattice) -> Result:
     """An operation in a program of its own, which so serves every family of emissions and of durations."""
     job = Job.of(lattice)
+    if isinstance(backend, Stretch):
+        return stretches.sure(_operate(backend, operation, lattice))
     return exactly(lambda x: _operate(x, operation, lattice, effort=_scanning(x, job)), backend, job)
 
 
-def counts(backend: Backend, model: Structure, batch: Batch) -> tuple[Lattice, Dynamics, Expected]:
+def counts(backend: Backend, model: Structure, batch: Batch, defer: bool = False) -> tuple[Lattice, Dynamics, Expected]:
     """The expected counts of a piece, with what they were found from."""
-    (lattice, dynamics), is_plain = prepare(backend, model, batch), type(backend) is Backend
-    return lattice, dynamics, staged(backend, Backend.everything if is_plain else Backend.counts, lattice)
+    lattice, dynamics = prepare(backend, model, batch, defer)
+    return (
+        lattice,
+        dynamics,
+        staged(backend, Backend.everything if type(backend) is Backend else Backend.counts, lattice),
+    )
 
 
-def prepare(backend: Backend, model: Structure, batch: Batch) -> tuple[Lattice, Dynamics]:
-    """The first stage: the lattice, and the `Dynamics` that it was made from."""
+def prepare(backend: Backend, model: Structure, batch: Batch, defer: bool = False) -> tuple[Lattice, Dynamics]:
+    """The first stage: the lattice, and the `Dynamics` that it was made from.
+
+    A large job may `defer` its scores to the scan, which then serves only this family.
+    """
     job = model.job(*batch.y.shape[:2])
     apart = job.longest and not model.varying and all(x.dtype == batch.y.dtype for x in parameters.floats(model))
     apart = apart and parameter_effort(backend, job) is not backend.effort(job)
     dynamics = _dynamics(model, effort=Effort.LEAST) if apart else None
-    return _prepare(model, batch, dynamics, effort=backend.effort(job))
+    defer = defer and backend.defers and backend.effort(job) is Effort.FULL
+    return _prepare(model, batch, dynamics, defer, effort=backend.effort(job))
 
 
 def parameter_effort(backend: Backend, job: Job) -> Effort:
@@ -98,10 +107,11 @@ def sharing_states(lattice: Lattice) -> Lattice:
 
 
 @compiled
-def _prepare(model: Structure, batch: Batch, dynamics: Dynamics | None) -> tuple[Lattice, Dynamics]:
+def _prepare(model: Structure, batch: Batch, dynamics: Dynamics | None, defer: bool) -> tuple[Lattice, Dynamics]:
     model, batch = _in_one_type(model, batch)
     dynamics = dynamics or tasks.dynamics_for(model, batch)
-    return sharing_states(tasks.lattice(model, batch, dynamics)), dynamics
+    lattice = tasks.lattice(model, batch, dynamics, defer)
+    return lattice if defer else sharing_states(lattice), dynamics
 
 
 @compiled
@@ -129,10 +139,15 @@ def _eager(
     scanned: Operation[Any] | None,
     model: Structure,
     options: Any,
-    batch: Batch,
+    piece: pieces.Piece,
 ) -> Any:
+    batch = piece.batch
     if divided := sharding.of(batch.y):
         return _over_shards(_on_shard, divided, (task, asked, model, options), batch)[0]
+    if task is tasks.infer and (cuts := stretches.cut(backend, model, batch)):
+        with contextlib.suppress(stretches.Unjoined):
+            found = each(lambda x: stretches.sure(_whole(task, x.backend, model, x.batch, options)), cuts, model, asked)
+            return stretches.join(found, cuts, batch.y.shape[1])
     job = model.job(*batch.y.shape[:2])
     if scanned is None:
         return exactly(lambda x: _whole(task, x, model, batch, options, effort=_scanning(x, job)), backend, job)
@@ -158,7 +173,7 @@ def _whole(task: Task, backend: Backend, model: Structure, batch: Batch, options
 
 @compiled
 def _operate(backend: Backend, operation: Operation[Result], lattice: Lattice) -> Vouched[Result]:
-    return operation(backend, lattice)
+    return backend.run(operation, lattice)
 
 
 def _on_shard(shared: Any, batch: Batch) -> tuple[Any, None]:

@@ -9,9 +9,10 @@ from jax import Array
 from jax.scipy.special import ndtri
 
 from jaxhmm import checks, parameters
-from jaxhmm.backends.cpu.deferred import Deferred
+from jaxhmm.backends.deferred import Deferred
 from jaxhmm.backends.scan import Backend, Operation, Vouched
 from jaxhmm.backends.transforms import cotangent
+from jaxhmm.compiling import ARRAYS
 from jaxhmm.engine import sampling
 from jaxhmm.engine.dynamics import Dynamics
 from jaxhmm.engine.lattice import Expected, Lattice, Scores
@@ -33,15 +34,17 @@ def lattice(model: Structure, batch: Batch, dynamics: Dynamics, defer: bool = Fa
     """What the engine reads. The scores are not kept: derivatives compute them anew, and with `defer` the scan may."""
     emissions = model.emissions
     scores: Any = jax.checkpoint(lambda: model.scores(batch))()
+    arrays = all(isinstance(x, ARRAYS) for x in jax.tree.leaves(emissions))
     scalars = not (emissions.event_shape or emissions.lags) and batch.inputs is None and batch.allowed is None
     plain = not (model.varying or dynamics.in_progress) and scores.dtype == batch.y.dtype
     if (
         defer
+        and arrays
         and scalars
         and plain
         and sum(x.size for x in parameters.floats(emissions)) <= FEW_PARAMETERS * model.num_states
     ):
-        scores = Deferred(blank_padding(batch).y, lambda y: emissions.scores(y), model.num_states)
+        scores = Deferred(blank_padding(batch).y, emissions, type(emissions).scores, model.num_states)
     return parameters.cast(dynamics, scores.dtype).lattice(Scores(scores), batch.lengths, causal)
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from jaxhmm.backends import tuning
 from jaxhmm.backends.cpu import decoding, filtering, likelihood, problem, walks, wide
 from jaxhmm.backends.cpu.likelihood import Depth
 from jaxhmm.backends.cpu.problem import Problem
+from jaxhmm.backends.cpu.spans import Spans
 from jaxhmm.backends.cpu.tiles import Decoded, Output, Tiles, over_tiles
 from jaxhmm.backends.job import Job
 from jaxhmm.backends.loops import broadcasting
@@ -32,7 +33,10 @@ class Cpu(Backend):
 
     on_cpu: bool = True
     hopeful: bool = True
-    defers: ClassVar[bool] = True
+
+    @property
+    def defers(self) -> bool:
+        return True
 
     def fallback(self, job: Job) -> Backend | None:
         """The plain scan; but a large job stays in these kernels, on logarithms, which are several times as fast."""
@@ -44,12 +48,15 @@ class Cpu(Backend):
     def plan(self, job: Job, workers: int) -> tuple[int, int]:
         size, semi_markov = job.numbers, bool(job.longest)
         threads = max(1, min(workers, job.rows * size * (4 if semi_markov else 1) // tuning.SMALLEST_PIECE))
-        lanes = tuning.lanes_for(-(-job.rows // threads), job.states, semi_markov)
-        if lanes * size > tuning.LANES * tuning.CPU_PIECE:
+        lanes = tuning.lanes_for(share := -(-job.rows // threads), job.states, semi_markov)
+        if lanes * size > tuning.LANES * tuning.CPU_PIECE or tuning.cpu_overlap(job._replace(rows=share)):
             lanes = 1
         tiles = -(-job.rows // lanes)
         pieces = threads * -(-job.rows * size // (threads * tuning.CPU_PIECE * (1 if job.traces else 4)))
         return min(job.rows, lanes * -(-tiles // pieces)), job.length
+
+    def stretch(self, job: Job) -> int:
+        return tuning.stretch_span(job) if self.hopeful else 0
 
     def effort(self, job: Job) -> Effort:
         return Effort.QUICK if job.rows == 1 and job.numbers <= tuning.MOST_STAGED else Effort.FULL
@@ -89,7 +96,7 @@ class Cpu(Backend):
 
     def _tiles(self, lattice: Lattice) -> Tiles:
         overlap = tuning.cpu_overlap(Job.of(lattice)) if self.hopeful else 0
-        return functools.partial(over_tiles, lengths=lattice.lengths, overlap=overlap)
+        return functools.partial(over_tiles, lengths=lattice.lengths, spans=Spans(overlap) if overlap else None)
 
     def _rescales(self, lattice: Lattice) -> bool:
         """The proof that plain weights are exact covers neither varying transitions nor scored ends."""
@@ -101,6 +108,27 @@ class Cpu(Backend):
             return jnp.ones_like(exact)
         exact &= ~jnp.isnan(total)
         return exact if lattice.lengths is None else (exact & (lattice.lengths > 0)) | (lattice.lengths == 0)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Stretch(Cpu):
+    """For a stretch of LANES spans from a longer sequence. Its results are the share of all but the outer two.
+
+    Attributes:
+        last: Whether the sequence ends with this stretch, whose last span then counts too.
+    """
+
+    on_cpu: bool = dataclasses.field(default=True, metadata={"static": True})
+    hopeful: bool = dataclasses.field(default=True, metadata={"static": True})
+    last: Any = False
+
+    def effort(self, job: Job) -> Effort:
+        return Effort.FULL
+
+    def _tiles(self, lattice: Lattice) -> Tiles:
+        overlap = 2 * tuning.forgetting(Job.of(lattice))
+        return functools.partial(over_tiles, lengths=lattice.lengths, spans=Spans(overlap, self.last))
 
 
 def _path(found: Decoded, total: Array) -> Viterbi:

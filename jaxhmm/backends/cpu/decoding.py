@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxhmm.backends.cpu.fused import FusedLoops, absorb, pick
+from jaxhmm.backends.cpu.fused import FusedLoops, absorb, pick, stepwise
 from jaxhmm.backends.cpu.problem import Positions, Tables
 from jaxhmm.backends.cpu.tiles import Decoded, Output
 from jaxhmm.backends.loops import larger
@@ -19,13 +19,21 @@ class Ring(NamedTuple):
     """The best open segment of each state and duration."""
 
     rows: Array
-    slot: Array  # the row of the newest; older ones follow it
+    slot: Any  # the row of the newest; older ones follow it. None at rest, when that is the first
     tail: Array
     tail_duration: Array
 
+    def turning(self) -> "Ring":
+        return self._replace(slot=jnp.int32(0))
+
+    def at_rest(self) -> "Ring":
+        twice = jnp.concatenate([self.rows] * 2)
+        rows = lax.dynamic_slice_in_dim(twice, self.slot, len(self.rows), allow_negative_indices=False)
+        return self._replace(rows=rows, slot=None)
+
     def begin(self, starts: Array, lingering: Array | None) -> "Ring":
         slot = jnp.where(self.slot == 0, len(self.rows), self.slot) - 1
-        tail, duration = self.tail, self.tail_duration
+        tail, duration = jnp.full_like(self.tail, -jnp.inf) if lingering is None else self.tail, self.tail_duration
         if lingering is not None:
             oldest = lax.dynamic_index_in_dim(self.rows, slot, keepdims=False, allow_negative_indices=False)
             stays = tail + lingering[1] > oldest
@@ -109,15 +117,22 @@ def decode(loops: FusedLoops, weights: Tables, scores: Positions) -> Output:
             state + 1, is_end
         )
 
-    ring = Ring(jnp.broadcast_to(never, (size, *never.shape)), jnp.int32(0), never, one) if size else None
-    (last, durations, ring, scale), trace = loops.over_positions(
-        forward, (never, one, ring, Sum.zeros_like(never[0])), scores, one=0.0
+    def chunk(carry: Any, positions: Positions) -> Any:
+        """Between chunks the ring starts at its first row, so that those of different spans can be compared."""
+        previous, durations, ring, scale = carry
+        carry, trace = stepwise(forward)((previous, durations, ring and ring.turning(), scale), positions)
+        return (*carry[:2], carry[2] and carry[2].at_rest(), carry[3]), trace
+
+    ring = Ring(jnp.broadcast_to(never, (size, *never.shape)), None, never, one) if size else None
+    (last, durations, ring, scale), trace = loops.sweep(
+        chunk, (never, one, ring, Sum.zeros_like(never[0])), scores, one=0
     )
     closing = weights.closing
     if ring:
-        last, durations = ring.best(loops, Unrolled.of(closing, size))
+        last, durations = ring.turning().best(loops, Unrolled.of(closing, size))
         closing = jnp.zeros_like(last) if scores.segment_ends is None else scores.segment_ends[-1, -1, -1]
     best, state, left = best_state(last, closing, durations)
     start = state, left, jnp.ones_like(state, bool)
-    _, path = loops.over_positions(backward, start, (scores._replace(emissions=None, segment_ends=None), trace), True)
-    return (scale.plus(best), jnp.ones_like(best, bool)), None, path
+    inputs = scores._replace(emissions=None, segment_ends=None), trace
+    _, path = loops.sweep(stepwise(backward, reverse=True), start, inputs, reverse=True)
+    return (scale.plus(loops.at_end(best)), jnp.ones_like(best, bool)), None, path

@@ -9,12 +9,12 @@ from jax import Array, lax
 
 from jaxhmm.backends.cpu import causal, rescaled
 from jaxhmm.backends.cpu.causal import Position, Process
-from jaxhmm.backends.cpu.deferred import computed
 from jaxhmm.backends.cpu.domains import Logs
-from jaxhmm.backends.cpu.fused import FUSED, FusedLoops
+from jaxhmm.backends.cpu.fused import FUSED, FusedLoops, stepwise
 from jaxhmm.backends.cpu.problem import Positions, Problem, Tables
 from jaxhmm.backends.cpu.tiles import Output, Tiles
 from jaxhmm.backends.cpu.transitions import Transitions
+from jaxhmm.backends.deferred import computed
 from jaxhmm.backends.loops import same
 from jaxhmm.backends.scan import Vouched, vouched
 from jaxhmm.engine import logspace
@@ -29,12 +29,12 @@ class Filtered(NamedTuple):
 
 
 def filter(hopeful: bool, tiles: Tiles, lattice: Lattice) -> Vouched[Filter[Array]]:
-    weights, scores, lengths = lattice
+    weights, _, lengths = lattice
     if weights.ending is not None or weights.transitions is None:
         return vouched(_logs(FUSED, lattice), lattice)
     assert weights.window is not None
     start = weights.window[:, 0]
-    problem = Problem(Tables(start, None, weights.transitions), Positions(scores.emissions))
+    problem = Problem(Tables(start, None, weights.transitions), Problem.of(lattice).scores)
     # No later proof would do: the state must hold every weight that the next call's data could favour.
     linear, logs = (functools.partial(tiles, x, problem) for x in (_scan_weights, _scan_logs))
     (_, exact), after, found = (
@@ -59,7 +59,7 @@ def _scan_weights(loops: FusedLoops, weights: Tables, scores: Positions) -> Outp
         logs = positions.emissions + jnp.where(positions.first[..., None, :], weights.initial, 0)
         shift = logspace.finite(loops.max(same, jnp.moveaxis(logs, 2, 0)))
         positions = positions._replace(emissions=jnp.exp(logs - shift[:, :, None]))
-        ahead, (totals, states, predicted) = lax.scan(lambda *block: lax.scan(step, *block), ahead, positions)
+        ahead, (totals, states, predicted) = stepwise(step)(ahead, positions)
         return ahead, Filtered(shift + jnp.log(totals), states, predicted)
 
     ahead, found = loops.sweep(chunk, jnp.zeros_like(start), scores)
@@ -83,7 +83,7 @@ def _scan_logs(loops: FusedLoops, weights: Tables, scores: Positions) -> Output:
         following = moves.starts(joint - logspace.finite(evidence), Positions(None, first=False))
         return following, Filtered(peak + evidence, states, shares(loops.relative(ahead))[0])
 
-    ahead, found = loops.over_positions(step, jnp.full_like(weights.initial, -jnp.inf), scores, one=Logs.one)
+    ahead, found = loops.sweep(stepwise(step), jnp.full_like(weights.initial, -jnp.inf), scores, one=Logs.one)
     return (ahead[0], jnp.ones_like(ahead[0], bool)), Tables(ahead, None), found
 
 

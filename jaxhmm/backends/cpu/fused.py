@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxhmm.backends.cpu.deferred import computed
+from jaxhmm.backends.deferred import computed
 from jaxhmm.backends.fusion import fuse
 from jaxhmm.backends.loops import Loops, Result, Rows, Sliding, Term, larger, row_count, same
 from jaxhmm.backends.tuning import ROWS_PER_PASS
@@ -59,26 +59,19 @@ class FusedLoops(Loops):
             count = self.sum(same, count)
         return lax.cond(count > 0, exact, fast)
 
-    def closes(self, lanes: int) -> Array:
-        """Which lanes hold the end of a sequence."""
+    @property
+    def closing(self) -> Array:
+        """The lanes whose last position is a sequence's last."""
         return jnp.ones(1, bool)
+
+    def at_end(self, x: Array) -> Array:
+        """What the last position adds to a sum."""
+        return x
 
     def sweep(self, chunk: Callable[..., Any], carry: Any, xs: Any, reverse: bool = False, one: float = 1.0) -> Any:
         """The outermost scan, whose step holds all the other loops. In the carry, `one` stands for a weight of 1."""
         run, blank = self.resumable(chunk, carry, xs, reverse)
         return run(0, carry, blank())
-
-    def over_positions(
-        self, step: Callable[..., Any], carry: Any, xs: Any, reverse: bool = False, one: float = 1.0
-    ) -> Any:
-        """A sweep of arrays (chunks, blocks, positions, ...), with nothing to do but a `step` at each position."""
-
-        def chunk(carry: Any, xs: Any) -> Any:
-            return lax.scan(
-                lambda carry, block: lax.scan(step, carry, block, reverse=reverse), carry, xs, reverse=reverse
-            )
-
-        return self.sweep(chunk, carry, xs, reverse, one)
 
     def resumable(self, chunk: Callable[..., Any], carry: Any, xs: Any, reverse: bool) -> tuple[Any, Any]:
         """A sweep as `run(first, carry, outputs)`, which skips the steps before the `first`; and its blank outputs."""
@@ -100,6 +93,11 @@ class FusedLoops(Loops):
 
 
 FUSED = FusedLoops()
+
+
+def stepwise(step: Callable[..., Any], reverse: bool = False) -> Callable[..., Any]:
+    """The step of a sweep that has nothing to do in a chunk but a `step` at each position."""
+    return functools.partial(lax.scan, functools.partial(lax.scan, step, reverse=reverse), reverse=reverse)
 
 
 def pick(rows: Array, index: Array) -> Array:

@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxhmm.backends.cpu.deferred import Deferred, Pending
 from jaxhmm.backends.cpu.problem import Problem, Tables
+from jaxhmm.backends.deferred import Deferred, Pending
 from jaxhmm.backends.tuning import CHUNK_BYTES, LARGEST_WINDOW, MARKOV_BLOCK, lanes_for, padded_states
 
 
@@ -75,7 +75,7 @@ class Tile:
 
     def _defer(self, emissions: Deferred, started: Array) -> Pending:
         def scores(observations: Array, started: Array) -> Array:
-            found = emissions.function(observations.ravel()).T  # XLA vectorises this order of axes best
+            found = emissions.function(None, observations.ravel()).T  # XLA vectorises this order of axes best
             found = jnp.moveaxis(found.reshape(self.states, *observations.shape), 0, 2)
             padding = (0, 0), (0, 0), (0, self.layout.states - self.states), (0, 0)
             return jnp.pad(jnp.where(started[:, :, None], found, -jnp.inf), padding, constant_values=-jnp.inf)

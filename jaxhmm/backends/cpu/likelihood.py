@@ -49,20 +49,20 @@ def _backward(
         (scores._replace(emissions=None, segment_ends=None), trace),
         reverse=True,
     )
-    return carry.counts._replace(closing=last), posteriors
+    return carry.counts._replace(closing=loops.at_end(last)), posteriors
 
 
 def run(depth: Depth, linear: bool, loops: FusedLoops, weights: Tables, scores: Positions) -> Output:
     """Each sequence's likelihood with whether it is exact, the counts and the posteriors."""
     scale, last, trace, exact = forward(linear, loops, weights, scores, depth != "total")
     axes = tuple(range(last.ndim - 1))
-    total = scale.plus(logspace.total(last, axes))
+    total = scale.plus(loops.at_end(logspace.total(last, axes)))
     if depth == "total":
         return (total, exact), None, None
     counts, found = _backward(linear, loops, weights, scores, logspace.shares(last, axes), trace, depth == "counts")
     if linear:  # an overflow in the backward scan shows in the first position's posterior
         exact &= jnp.isfinite(counts.initial.sum(0))
     if weights.durations is not None:  # the last segment ends with its sequence
-        ends = jnp.where(loops.closes(len(total)), found.emissions[-1, -1, -1], found.segment_ends[-1, -1, -1])
+        ends = jnp.where(loops.closing, found.emissions[-1, -1, -1], found.segment_ends[-1, -1, -1])
         found = found._replace(segment_ends=found.segment_ends.at[-1, -1, -1].set(ends))
     return (total, exact), counts, found

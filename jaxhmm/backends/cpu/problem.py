@@ -1,11 +1,12 @@
 """A lattice in the form that the blocked recursions read, and the way back for their counts."""
 
-import math
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
+from jaxhmm.backends.deferred import Deferred
+from jaxhmm.backends.tuning import block_width
 from jaxhmm.engine import logspace
 from jaxhmm.engine.lattice import Expected, Lattice, Weights
 
@@ -46,14 +47,15 @@ class Problem(NamedTuple):
 
     @classmethod
     def of(cls, lattice: Lattice, width: int | None = None) -> "Problem":
-        """For blocks of `width` positions. The default balances the work on old segments and on recent ones."""
+        """For blocks of `width` positions."""
         weights, (emissions, segment_ends, moves, uniforms), _ = lattice
+        emissions = emissions.closed() if isinstance(emissions, Deferred) else emissions
         arrivals = None if moves is None else jnp.roll(moves, 1, 1)
         scores = Positions(emissions, segment_ends, arrivals, uniforms=None if uniforms is None else uniforms[..., -1])
         if weights.ending is None:
             return cls(Tables(weights.initial, weights.closing[:, 0], weights.transitions), scores)
         longest = weights.ending.shape[1]
-        width = width or min(max(2, 2 * round(math.sqrt(longest) / 2)), 32)
+        width = width or block_width(longest)
         rows = -(-longest // width) * width + 1
         ending, closing = _extend(weights.ending, weights, rows + width), _extend(weights.closing, weights, rows)
         ages = jnp.arange(rows)[None, :, None]

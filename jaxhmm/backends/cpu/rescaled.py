@@ -69,11 +69,11 @@ def forward(loops: FusedLoops, weights: Tables, scores: Positions, keep: bool) -
         return (shifts.add(loops.sum(same, loops.sum(same, shift))), own, bound), trace if keep else None
 
     start = recursion.start(weights, jnp.zeros_like(weights.initial))
-    last = jnp.zeros((*scores.first.shape[:3], 1, 1), bool).at[-1, -1, -1].set(True) & loops.closes(len(exact))
+    last = jnp.zeros((*scores.first.shape[:3], 1, 1), bool).at[-1, -1, -1].set(True) & loops.closing
     (shifts, own, bound), trace = loops.sweep(chunk, (Sum.zeros_like(weights.initial[0]), start, start), (scores, last))
     ending, higher = (logspace.log(x.open) + (0 if markov else weights.closing) for x in (own, bound))
     axes = tuple(range(ending.ndim - 1))
-    runs = (own.scale, logspace.total(ending, axes)), (bound.scale, logspace.total(higher, axes))
+    runs = ((x.scale, loops.at_end(logspace.total(rest, axes))) for x, rest in ((own, ending), (bound, higher)))
     used = weights.transitions, weights.durations, weights.lingering, None if markov else weights.initial
     exact |= proven(*runs, *used)
     return shifts.add(own.scale.total).add(own.scale.error), ending, trace, exact

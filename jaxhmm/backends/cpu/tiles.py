@@ -1,6 +1,6 @@
 """Running a recursion over a batch, a tile at a time."""
 
-import math
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -27,11 +27,11 @@ class Decoded(NamedTuple):
     ends: Array | None = None  # (T,) None in a Markov model, whose segments end where the state changes
 
 
-def over_tiles(recursion: Recursion, problem: Problem, lengths: Array | None, overlap: int) -> Output:
-    """Run `recursion` on a batch. Given an `overlap`, in positions, each sequence is a tile of spans."""
-    batch, layout = problem.scores.emissions.shape[0], Layout.of(problem, LANES if overlap else 1)
+def over_tiles(recursion: Recursion, problem: Problem, lengths: Array | None, spans: Spans | None) -> Output:
+    """Run `recursion` on a batch. With `spans`, each sequence is a tile of its own."""
+    batch, layout = problem.scores.emissions.shape[0], Layout.of(problem, LANES if spans else 1)
     rows = layout.lanes // layout.spans
-    tiles, chunks = -(-batch // rows), min(-(-overlap // math.prod(layout.time[1:])), layout.time[0])
+    tiles = -(-batch // rows)
 
     def to_tiles(x: Array) -> Array:
         x = jnp.pad(x, [(0, tiles * rows - batch)] + [(0, 0)] * (x.ndim - 1))
@@ -39,9 +39,13 @@ def over_tiles(recursion: Recursion, problem: Problem, lengths: Array | None, ov
 
     def run_tile(own: Any) -> Output:
         weights = Tables(*(w if mine is None else mine for w, mine in zip(problem.weights, own[0], strict=True)))
-        tile, spans = Tile(layout, Problem(weights, own[1]), own[2]), Spans(chunks)
-        (total, exact), counts, found = recursion(spans if overlap else FUSED, tile.weights, tile.scores)
-        return (total[-rows:], exact[-rows:] & spans.joined), tile.leave(counts), tile.leave(found)
+        tile, loops = Tile(layout, Problem(weights, own[1]), own[2]), spans and dataclasses.replace(spans)
+        (total, exact), counts, found = recursion(loops or FUSED, tile.weights, tile.scores)
+        if loops:
+            assert loops.last is None or tile.span == tile.length
+            total, exact = total[-1:], exact[-1:] & loops.joined & jnp.isfinite(total[-1:])
+            found = jax.tree.map(lambda x: jnp.where(loops.counted, x, jnp.zeros_like(x)), found)
+        return (total, exact), tile.leave(counts), tile.leave(found)
 
     own = jax.tree.map(lambda x: x if len(x) > 1 else None, problem.weights), problem.scores, lengths
     if rows == batch:

@@ -13,7 +13,7 @@ from jax import Array
 
 from jaxhmm.backends.cpu import causal, likelihood
 from jaxhmm.backends.cpu.causal import Position, Process
-from jaxhmm.backends.cpu.fused import FUSED, FusedLoops, pick
+from jaxhmm.backends.cpu.fused import FUSED, FusedLoops, pick, stepwise
 from jaxhmm.backends.cpu.problem import Positions, Problem, Tables
 from jaxhmm.backends.cpu.tiles import Decoded, Output, Tiles
 from jaxhmm.backends.loops import same
@@ -41,7 +41,7 @@ def _walk(linear: bool, loops: FusedLoops, weights: Tables, scores: Positions) -
         return before * column if linear else loops.relative(before + column), state + 1
 
     inputs = scores._replace(emissions=None), trace if linear else trace[0]
-    _, path = loops.over_positions(step, loops.relative(last), inputs, reverse=True)
+    _, path = loops.sweep(stepwise(step, reverse=True), loops.relative(last), inputs, reverse=True)
     return (scale.plus(logspace.total(last, 0)), exact), None, Decoded(path)
 
 

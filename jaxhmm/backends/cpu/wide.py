@@ -11,12 +11,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxhmm.backends.cpu import rescaled
-from jaxhmm.backends.cpu.deferred import computed
 from jaxhmm.backends.cpu.domains import Linear
 from jaxhmm.backends.cpu.fused import FUSED
 from jaxhmm.backends.cpu.likelihood import Depth
 from jaxhmm.backends.cpu.problem import Positions, Problem, Tables
 from jaxhmm.backends.cpu.tiles import Output
+from jaxhmm.backends.deferred import computed
 from jaxhmm.backends.tuning import WIDE_ROWS, WIDE_STATES
 from jaxhmm.engine import logspace
 from jaxhmm.engine.compensated import Sum
