@@ -45,7 +45,7 @@ def log_prob(
         log_segments: (..., T, D, K) a score added for a segment of state k that ends at t and lasts d + 1 steps; with
             a geometric tail, the last row is for D or more. Entries with d > t are not read. With these scores, every
             back end uses the plain scan.
-        backend: "auto", "scan", "cpu" or "gpu".
+        backend: "auto", "scan", "cpu", "gpu" or "gpu-kernel".
 
     Returns:
         (...,), which is 0 for an empty sequence and -inf for an impossible one.

@@ -32,7 +32,7 @@ class Model(Structure):
     - `inputs`: (..., T, P) covariates.
     - `allowed`: known states, as labels (..., T) with -1 where unknown, or as a mask (..., T, K). Results are then
       joint with that knowledge.
-    - `backend`: "auto", "scan", "cpu" or "gpu". The results agree to rounding.
+    - `backend`: "auto", "scan", "cpu", "gpu" or "gpu-kernel". The results agree to rounding.
     """
 
     @for_each_sequence

@@ -73,7 +73,7 @@ def forward(loops: FusedLoops, weights: Tables, scores: Positions, keep: bool) -
     (shifts, own, bound), trace = loops.sweep(chunk, (Sum.zeros_like(weights.initial[0]), start, start), (scores, last))
     ending, higher = (logspace.log(x.open) + (0 if markov else weights.closing) for x in (own, bound))
     axes = tuple(range(ending.ndim - 1))
-    runs = ((x.scale, loops.at_end(logspace.total(rest, axes))) for x, rest in ((own, ending), (bound, higher)))
+    rest, more = (loops.at_end(logspace.total(x, axes)) for x in (ending, higher))
     used = weights.transitions, weights.durations, weights.lingering, None if markov else weights.initial
-    exact |= proven(*runs, *used)
+    exact |= proven((own.scale, rest), (bound.scale, more), *used)
     return shifts.add(own.scale.total).add(own.scale.error), ending, trace, exact

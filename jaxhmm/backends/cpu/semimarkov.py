@@ -116,7 +116,7 @@ def backward(domain: Domain, weights: Tables, carry: Backward, chunk: Positions,
     def block(carry: Backward, inputs: Any) -> Any:
         positions, steps, old_ends, (opened, recents) = inputs
         outlasting = window.retreat(opened, carry.pending)
-        lasted = jnp.zeros((2 * width, *zero.shape), zero.dtype) if count else None
+        lasted: Any = jnp.zeros((2 * width, *zero.shape), zero.dtype) if count else None
         inner = carry.ends, carry.pending[:width], loops.sum(same, outlasting), carry.counts.initial, lasted
         (before, _, _, initial, lasted), (states, ends, from_old, flows) = lax.scan(
             step, inner, (positions, steps, recents, old_ends), reverse=True
