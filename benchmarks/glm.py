@@ -37,7 +37,7 @@ def trials(rows: int, length: int) -> tuple[np.ndarray, np.ndarray]:
     return (rng.logistic(size=states.shape) < log_odds).astype(np.float32), inputs
 
 
-def model(initial: Any, moves: Any, slopes: Any, biases: Any) -> "jh.HMM":
+def model(initial: Any, moves: Any, slopes: Any, biases: Any) -> jh.HMM:
     choices = jh.emissions.Bernoulli(1 / (1 + np.exp(-np.asarray(biases))))
     return jh.HMM(initial, moves, jh.emissions.Linked(choices, {"probs": slopes}))
 

@@ -19,7 +19,7 @@ class Timing(NamedTuple):
     result: Any
     megabytes: float = math.nan  # by which a warm run raised the peak memory
 
-    def per(self, count: int) -> "Timing":
+    def per(self, count: int) -> Timing:
         return self._replace(seconds=self.seconds / count)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from decimal import Decimal
 from numbers import Real
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ class SupportsArray(Protocol):
     def __array__(self) -> np.ndarray: ...
 
 
-Numbers: TypeAlias = ArrayLike | Sequence[Any] | SupportsArray  # also nested lists, and pandas' series and frames
+type Numbers = ArrayLike | Sequence[Any] | SupportsArray  # also nested lists, and pandas' series and frames
 PLAIN_ITEMS = {bool, int, float, np.ndarray, np.float32, np.float64, np.int64}  # these cannot hide a mask
 
 

@@ -27,9 +27,7 @@ class Effort(enum.Enum):
             # XLA hands sums to a library that takes 3 to 10 times as long over short axes, such as the states.
             only_products = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
             return WIDE_VECTORS | (only_products if jax.__version_info__ < (0, 13) else {})  # it may not last
-        quick = WIDE_VECTORS | {"xla_backend_optimization_level": self.value, "xla_llvm_disable_expensive_passes": True}
-        # The older emitters compile in half the time. Later versions of XLA refuse the option.
-        return quick | ({"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {})
+        return WIDE_VECTORS | {"xla_backend_optimization_level": self.value, "xla_llvm_disable_expensive_passes": True}
 
 
 with jax.core.eval_context():

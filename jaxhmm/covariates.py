@@ -1,6 +1,6 @@
 """How the parts of a model share one array of covariates."""
 
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import numpy as np
 from jax import Array
@@ -9,7 +9,6 @@ from jaxhmm import checks, parameters
 from jaxhmm.checks import Numbers
 from jaxhmm.parameters import Field, Parameters
 
-Values = TypeVar("Values", Array, np.ndarray)
 Columns = Field[Numbers | None, tuple[int, ...] | None]
 
 
@@ -28,7 +27,7 @@ class Selecting(Parameters):
         @property
         def columns(self) -> tuple[int, ...] | None: ...
 
-    def select(self, inputs: Values) -> Values:
+    def select[Values: (Array, np.ndarray)](self, inputs: Values) -> Values:
         """This part's own covariates, from the last axis."""
         return inputs if self.columns is None else inputs[..., np.array(self.columns)]
 
@@ -41,7 +40,7 @@ class Selecting(Parameters):
         return max(self.columns) + 1
 
 
-def with_axis(part: Parameters, values: Values) -> Values:
+def with_axis[Values: (Array, np.ndarray)](part: Parameters, values: Values) -> Values:
     """Values of a part's covariates, with a last axis added if they are several values of its only one."""
     is_alone = getattr(part, "num_inputs", None) == 1 and not getattr(part, "columns", None)
     return values[..., None] if is_alone and values.ndim < 2 and values.shape != (1,) else values

@@ -17,7 +17,7 @@ class Frame(NamedTuple):
     origin: Any
     radius: Any
 
-    def about_zero(self) -> "Frame":
+    def about_zero(self) -> Frame:
         return Frame(jnp.zeros_like(self.origin), abs(self.origin) + self.radius)
 
 

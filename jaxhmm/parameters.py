@@ -6,7 +6,7 @@ import functools
 import operator
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Self, TypeVar, dataclass_transform
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, dataclass_transform
 
 import equinox as eqx
 import jax
@@ -21,11 +21,6 @@ from jaxhmm.constraints import REAL, Constraint
 # A model that is edited as a pytree skips its constructor, so each call checks it again, but
 # loosely enough to let finite differences nudge one probability.
 EDITED_SUM_TOLERANCE = 1e-2
-
-Module = TypeVar("Module")
-Tree = TypeVar("Tree")
-Given = TypeVar("Given")
-Held = TypeVar("Held")
 
 
 def parameter(
@@ -66,7 +61,7 @@ def _convert(
         return value
     try:
         array = checks.numbers("", value)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         return value  # refused by __check_init__, which knows the field's name
     return as_floats(array, constraint)
 
@@ -88,7 +83,7 @@ def on_device(value: Any) -> Any:
 
 if TYPE_CHECKING:
 
-    class Field(Generic[Given, Held]):
+    class Field[Given, Held]:
         """To a type checker, a field that a constructor takes as one type and holds as another."""
 
         def __get__(self, instance: object, owner: Any = None) -> Held: ...
@@ -102,7 +97,7 @@ if TYPE_CHECKING:
 else:
     _Base = eqx.Module
 
-    class Field(Generic[Given, Held]):
+    class Field[Given, Held]:
         """A field that a constructor takes as one type and holds as another."""
 
 
@@ -234,7 +229,7 @@ def fields(module: Any) -> dict[str, Any]:
     return {field.name: getattr(module, field.name) for field in dataclasses.fields(module)}
 
 
-def assemble(kind: type[Module], values: dict[str, Any]) -> Module:
+def assemble[Module](kind: type[Module], values: dict[str, Any]) -> Module:
     """A module with these fields, which are neither converted nor checked."""
     module = object.__new__(kind)
     for name, value in values.items():
@@ -277,7 +272,7 @@ def named(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> dict[str, 
     return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in leaves}
 
 
-def within(name: str, values: Mapping[str, Held]) -> dict[str, Held]:
+def within[Held](name: str, values: Mapping[str, Held]) -> dict[str, Held]:
     """The values whose dotted names start with this one, by the rest of their names."""
     return {key.removeprefix(f"{name}."): x for key, x in values.items() if key.startswith(f"{name}.")}
 
@@ -294,7 +289,7 @@ def described(tree: Any) -> dict[str, Described]:
     return {name: x for name, x in found.items() if isinstance(x, Described)}
 
 
-def moved(tree: Tree, offsets: Mapping[str, Array], free: Any = None) -> Tree:
+def moved[Tree](tree: Tree, offsets: Mapping[str, Array], free: Any = None) -> Tree:
     """`tree`, with the named parameters moved along their links where they are `free`. None reaches a bound."""
     values, rules, masks = named(tree), named(map_parameters(lambda rule, _: rule, tree)), named(free)
     for name, offset in offsets.items():
@@ -339,7 +334,7 @@ def floats(tree: Any) -> list[Array]:
     return [x for x in jax.tree.leaves(tree) if eqx.is_inexact_array(x)]
 
 
-def cast(tree: Tree, dtype: Any) -> Tree:
+def cast[Tree](tree: Tree, dtype: Any) -> Tree:
     """`tree` with floats of this type. An array that NumPy can read is converted by it, which compiles nothing."""
 
     def one(rule: Constraint, x: Any) -> Any:

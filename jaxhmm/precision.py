@@ -5,7 +5,7 @@ held, and a call that meets one turns x64 on for its own thread and its own dura
 """
 
 import contextlib
-from typing import Any, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -14,8 +14,6 @@ import numpy as np
 from jaxhmm import parameters
 from jaxhmm.compiling import is_eager
 from jaxhmm.constraints import FINEST, RANGE, Constraint, NonNegative
-
-Tree = TypeVar("Tree")
 
 LARGEST, SMALLEST = 2.0**24, 1e-15  # beyond these, float32 skips whole numbers, or has no room for a variance
 ENOUGH = 8  # values whose range says something of their noise
@@ -53,14 +51,14 @@ def scope(wide: bool) -> contextlib.AbstractContextManager[Any]:
     return jax.enable_x64(True) if wide else contextlib.nullcontext()
 
 
-def held(tree: Tree) -> Tree:
+def held[Tree](tree: Tree) -> Tree:
     """`tree` as a caller can hold it. Call this outside `scope`."""
     if jax.enable_x64.value:
         return tree
     return jax.tree.map(lambda x: np.asarray(x) if isinstance(x, jax.Array) and x.itemsize == 8 else x, tree)
 
 
-def with_room(model: Tree) -> Tree:
+def with_room[Tree](model: Tree) -> Tree:
     """A fitted model, with any probability that the fit drove nearly to 0 raised into the range of float32."""
 
     def lift(rule: Constraint, x: np.ndarray) -> np.ndarray:
@@ -74,7 +72,7 @@ def with_room(model: Tree) -> Tree:
     return jax.tree.map(lambda old, new: old if is_delicate(old) else new, model, lifted, is_leaf=is_delicate)
 
 
-def narrowed(model: Tree, dtype: Any) -> Tree:
+def narrowed[Tree](model: Tree, dtype: Any) -> Tree:
     """A concrete model in JAX arrays of this type, unless that would spoil it. Call this outside `scope`."""
     if (
         dtype == np.float32

@@ -4,14 +4,11 @@ import importlib.util
 import sys
 import time
 from collections.abc import Iterable, Iterator
-from typing import TypeVar
-
-Item = TypeVar("Item")
 
 PATIENCE = 3.0  # seconds
 
 
-def track(items: Iterable[Item], total: int | None, label: str, shown: bool | None = None) -> Iterator[Item]:
+def track[Item](items: Iterable[Item], total: int | None, label: str, shown: bool | None = None) -> Iterator[Item]:
     """`items`, with a bar on standard error. By default it appears after a while, in a terminal or a notebook."""
     start, bar = time.monotonic(), None
     watched = sys.stderr is not None and (

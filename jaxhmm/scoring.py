@@ -7,7 +7,7 @@ back and try a shorter one.
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,11 +16,9 @@ from jax import Array, lax
 
 from jaxhmm import constraints, parameters
 from jaxhmm.linear import eigh, product, solve_free
-from jaxhmm.parameters import Parameters, Tree
+from jaxhmm.parameters import Parameters
 
 SHORTER = 0.25  # the share of a step that is kept, if it went too far
-
-Family = TypeVar("Family", bound=Parameters)
 
 
 class Stepping(Parameters):
@@ -36,7 +34,7 @@ class Quadratic(NamedTuple):
 
 
 @dataclasses.dataclass
-class Offsets(Generic[Family]):
+class Offsets[Family: Parameters]:
     """Offsets from a family's parameters, in natural units, as one array (G, Q).
 
     Attributes:
@@ -110,7 +108,7 @@ def may_overshoot(model: Parameters) -> bool:
     return any(isinstance(part, Stepping) for part in parameters.parts(model))
 
 
-def shortened(old: Tree, new: Tree) -> Tree:
+def shortened[Tree](old: Tree, new: Tree) -> Tree:
     """The model that has come only part of the way from `old` to `new`. Every constraint holds in between."""
     return parameters.map_parameters(lambda _, x, y: x + SHORTER * (y - x), old, new)
 

@@ -38,7 +38,7 @@ def negative_binomial_log_prob(count: Array, mean: Array, shape: Array, stacked:
     each = (
         poisson_log_prob(*(jnp.stack(jnp.broadcast_arrays(*x)) for x in terms))
         if stacked
-        else map(poisson_log_prob, *terms)
+        else map(poisson_log_prob, *terms, strict=True)
     )
     first, second, both = each
     return first + second - both - jnp.log1p(count / shape)

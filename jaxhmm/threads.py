@@ -7,12 +7,9 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 # A `with` block sets these for its own thread alone.
 SETTINGS: tuple[Any, ...] = (
@@ -32,7 +29,7 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def in_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+def in_threads[Item, Result](function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
     """`map`, which works only a few items ahead of its reader.
 
     It stays on the caller's thread if that is one of its own, and in JAX's debugging modes.

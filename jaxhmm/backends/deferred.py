@@ -31,7 +31,7 @@ class Deferred(eqx.Module):
     def compute(self) -> Array:
         return self.function(self.family, self.observations.ravel()).reshape(self.shape)
 
-    def closed(self) -> "Deferred":
+    def closed(self) -> Deferred:
         """With the observations as its only leaf, so that it can be cut as the scores would be."""
         return Deferred(self.observations, None, lambda _, y: self.function(self.family, y), self.states)
 

@@ -12,13 +12,9 @@ import jax
 import jax.extend
 import jax.numpy as jnp
 from jax.custom_batching import custom_vmap
+from jax.experimental.xla_metadata import xla_metadata_call
 
 from jaxhmm.backends import unrolling
-
-try:
-    from jax.experimental.xla_metadata import xla_metadata_call  # type: ignore[attr-defined,unused-ignore]
-except ImportError:  # jax 0.10
-    from jax.experimental.scheduling_groups import xla_metadata_call  # type: ignore[no-redef,unused-ignore]
 
 # A kernel cannot call into XLA's runtime, as matrix products, scatters, sorts and long reductions do.
 SELF_CONTAINED = {*unrolling.ELEMENTWISE, *unrolling.MOVES, *unrolling.CALLS} | {

@@ -14,7 +14,7 @@ class Job(NamedTuple):
     traces: bool = True  # whether anything is kept of each position. If not, pieces can be larger
 
     @classmethod
-    def of(cls, lattice: Lattice) -> "Job":
+    def of(cls, lattice: Lattice) -> Job:
         ending = lattice.weights.ending
         rows, length, states = lattice.scores.emissions.shape
         return cls(rows, length, states, 0 if ending is None else ending.shape[1])

@@ -5,7 +5,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,6 @@ from jax import Array
 
 from jaxhmm.engine import logspace
 
-Result = TypeVar("Result")
 Term = Callable[..., Array]
 
 
@@ -62,7 +61,7 @@ class Loops:
         shift = logspace.offset(self.max(term, *operands))
         return logspace.log(self.sum(lambda *rows: jnp.exp(term(*rows) - shift), *operands)) + shift
 
-    def unless(self, doubtful: Array, fast: Callable[[], Result], exact: Callable[[], Result]) -> Result:
+    def unless[Result](self, doubtful: Array, fast: Callable[[], Result], exact: Callable[[], Result]) -> Result:
         """The result of `exact`. `fast` gives the same wherever no entry of `doubtful` is set."""
         return exact()
 

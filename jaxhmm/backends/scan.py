@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,9 +19,10 @@ from jaxhmm.engine import backward, filtering, forward, paths
 from jaxhmm.engine.lattice import Expected, Lattice, Weights
 from jaxhmm.engine.results import Filter, Path, Viterbi
 
-Result = TypeVar("Result")
-Vouched = tuple[Result, Array]  # a result, and (B,) which of its rows are exact. The others go to the `fallback`
-Operation = Callable[["Backend", Lattice], Vouched[Result]]
+type Vouched[Result] = tuple[
+    Result, Array
+]  # a result, and (B,) which of its rows are exact. The others go to the `fallback`
+type Operation[Result] = Callable[["Backend", Lattice], Vouched[Result]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,11 +77,11 @@ class Backend:
         states, exact = self._smooth(lattice, min(lag, lattice.scores.emissions.shape[1] - 1))
         return states + _settle(jnp.zeros_like(states[:, 0, 0]), lattice)[:, None, None], exact
 
-    def run(self, operation: Operation[Result], lattice: Lattice) -> Vouched[Result]:
+    def run[Result](self, operation: Operation[Result], lattice: Lattice) -> Vouched[Result]:
         """One of the methods above."""
         return operation(self, lattice if self.defers else computed(lattice))
 
-    def fallback(self, job: Job) -> "Backend | None":
+    def fallback(self, job: Job) -> Backend | None:
         """The back end for the rows that this one does not vouch for. None if it vouches for all."""
         return None
 
@@ -121,7 +122,7 @@ class Backend:
     def _smooth(self, lattice: Lattice, lag: int) -> Vouched[Array]:
         return vouched(each(functools.partial(filtering.smooth, lag=lag), lattice), lattice)
 
-    def _scan(self, function: Callable[..., Result], lattice: Lattice) -> Vouched[Result]:
+    def _scan[Result](self, function: Callable[..., Result], lattice: Lattice) -> Vouched[Result]:
         rows, size, _ = lattice.scores.emissions.shape
         if self.on_cpu:
             longest = size if lattice.lengths is None else lattice.lengths.max()
@@ -145,7 +146,7 @@ def padded_length(length: int) -> int:
     return max(1, -(-length // step)) * step
 
 
-def each(function: Callable[..., Result], lattice: Lattice, at_once: int | None = None) -> Result:
+def each[Result](function: Callable[..., Result], lattice: Lattice, at_once: int | None = None) -> Result:
     """`function(weights, scores, length)` for each sequence: for all together, or for so many `at_once`."""
     weights, scores, lengths = lattice
     rows, size, _ = scores.emissions.shape
@@ -191,7 +192,7 @@ def _scan_until(
     return lax.fori_loop(jnp.zeros_like(needed), needed, body, (carry, outputs))
 
 
-def vouched(result: Result, lattice: Lattice) -> Vouched[Result]:
+def vouched[Result](result: Result, lattice: Lattice) -> Vouched[Result]:
     """A result whose rows are all exact."""
     return result, jnp.ones(lattice.scores.emissions.shape[0], bool)
 

@@ -20,11 +20,11 @@ from jaxhmm import backends, checks
 from jaxhmm.backends import Request
 from jaxhmm.backends.deferred import Deferred
 from jaxhmm.backends.job import Job
-from jaxhmm.backends.scan import Backend, Operation, Result, Vouched
+from jaxhmm.backends.scan import Backend, Operation, Vouched
 from jaxhmm.engine.lattice import Expected, Lattice, Scores, Weights
 
 
-def exactly(attempt: Callable[[Backend], Vouched[Result]], backend: Backend, job: Job) -> Result:
+def exactly[Result](attempt: Callable[[Backend], Vouched[Result]], backend: Backend, job: Job) -> Result:
     """The result of `attempt(backend)` if that vouches for every row, and otherwise that of its fallback.
 
     Outside `jit`, the fallback is compiled only when it is needed.
@@ -47,7 +47,7 @@ class Transformable(Backend):
     def defers(self) -> bool:
         return backends.tuned(self.asked).defers
 
-    def run(self, operation: Operation[Result], lattice: Lattice) -> Vouched[Result]:
+    def run[Result](self, operation: Operation[Result], lattice: Lattice) -> Vouched[Result]:
         is_total = operation is Backend.log_prob
         found: Any = _log_prob(self.asked, lattice) if is_total else _run(self.asked, operation, lattice)
         return found, jnp.ones(lattice.scores.emissions.shape[0], bool)
@@ -64,7 +64,9 @@ def cotangent(lattice: Lattice, found: Expected) -> tuple[Weights, Scores]:
 
     assert found.counts is not None
     scores = found.states, found.ends, found.moves, None
-    return Weights._make(map(fit, found.counts, lattice.weights)), Scores._make(map(fit, scores, lattice.scores))
+    return Weights._make(map(fit, found.counts, lattice.weights, strict=True)), Scores._make(
+        map(fit, scores, lattice.scores, strict=True)
+    )
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -43,7 +43,7 @@ SMALLEST_PIECE = 2**15  # anything less is done before another thread could star
 
 # The CPU's kernels
 
-CHUNK_BYTES = 127 * 1024  # jax 0.12 does not fuse a loop that touches larger arrays
+CHUNK_BYTES = 127 * 1024  # XLA does not fuse a loop that touches larger arrays
 LANES = 64  # LLVM unrolls shorter loops before it can vectorise them
 LARGEST_WINDOW = 4096  # rows times states. LANES larger ones would not fit the cache
 MARKOV_BLOCK = 8  # positions between an HMM's renormalisations

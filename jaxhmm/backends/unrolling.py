@@ -36,7 +36,9 @@ CALLS = {"closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr", "jit": "j
 
 
 def _broadcast(x: np.ndarray, shape: tuple[int, ...], broadcast_dimensions: tuple[int, ...], **_: Any) -> np.ndarray:
-    return np.broadcast_to(np.expand_dims(x, [i for i in range(len(shape)) if i not in broadcast_dimensions]), shape)
+    return np.broadcast_to(
+        np.expand_dims(x, tuple(i for i in range(len(shape)) if i not in broadcast_dimensions)), shape
+    )
 
 
 MOVES: dict[str, Callable[..., Any]] = {
@@ -48,7 +50,7 @@ MOVES: dict[str, Callable[..., Any]] = {
         new_sizes
     ),
     "slice": lambda x, start_indices, limit_indices, strides: x[
-        tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim))
+        tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim, strict=True))
     ],
     "squeeze": lambda x, dimensions: x.squeeze(dimensions),
     "stack": lambda *x, axis: np.stack(x, axis),

@@ -273,7 +273,7 @@ def plot(sequences: str | None, model: str, output: str, record: str | None, str
         figure.savefig(draft, dpi=150)
 
 
-def _examples(fasta: tuple[str, ...], sites: str | None, at: int | None, controls: str | None) -> "list[Examples]":
+def _examples(fasta: tuple[str, ...], sites: str | None, at: int | None, controls: str | None) -> list[Examples]:
     from jaxhmm import polya
 
     if sites is None:

@@ -1,6 +1,5 @@
 """Durations made of others. Their M-steps hand each part the counts of its own table."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -52,7 +51,7 @@ class Mixed(Duration):
 
     def m_step(self, counts: Array, tail_counts: Array | None, free: Self) -> Self:
         (own,) = _pull(self._stack, (counts, tail_counts), [part.log_table() for part in self.parts])
-        return self.edit(parts=tuple(itertools.starmap(_update, zip(self.parts, own, free.parts, strict=True))))
+        return self.edit(parts=tuple(map(_update, self.parts, own, free.parts, strict=True)))
 
     @staticmethod
     def _stack(tables: list[Any]) -> tuple[Array, Array]:

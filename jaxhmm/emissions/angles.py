@@ -13,7 +13,7 @@ from jax.scipy.special import i0e, i1e
 from jaxhmm import checks, special
 from jaxhmm.constraints import FRACTION, POSITIVE
 from jaxhmm.emissions.base import Emission, least_weight, weighted_sum
-from jaxhmm.parameters import Parameter, Tree, parameter
+from jaxhmm.parameters import Parameter, parameter
 
 LEAST_RESULTANT = 1e-6  # the distribution is then uniform to that precision
 
@@ -204,7 +204,7 @@ def _odds(concentration: Array) -> Array:
     return jnp.where(large, 1 / series - 1, cosine / jnp.where(large, 1, 1 - cosine))
 
 
-def with_principal_means(model: Tree) -> Tree:
+def with_principal_means[Tree](model: Tree) -> Tree:
     """A concrete model, with the means of its angles from -pi to pi."""
 
     def turned(part: Any) -> Any:

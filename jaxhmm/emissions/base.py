@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxhmm import checks, parameters
-from jaxhmm.parameters import Parameters, Tree
+from jaxhmm.parameters import Parameters
 
 
 class Emission(Parameters):
@@ -142,7 +142,7 @@ class Emission(Parameters):
         """
         return self.each_moved(type(self).log_prob, offsets, y, inputs)
 
-    def each_moved(self, method: Callable[..., Tree], offsets: Mapping[str, Array], *rows: Array | None) -> Tree:
+    def each_moved[Tree](self, method: Callable[..., Tree], offsets: Mapping[str, Array], *rows: Array | None) -> Tree:
         """`method(family, *rows)` for each of N rows alone, with the family moved by that row's offsets."""
 
         def one(offsets: Mapping[str, Array], *row: Array | None) -> Tree:

@@ -13,10 +13,10 @@ class Sum(NamedTuple):
     error: Array
 
     @classmethod
-    def zeros_like(cls, like: Array) -> "Sum":
+    def zeros_like(cls, like: Array) -> Sum:
         return cls(jnp.zeros_like(like), jnp.zeros_like(like))
 
-    def add(self, term: Array) -> "Sum":
+    def add(self, term: Array) -> Sum:
         total = self.total + term
         taken = total - self.total
         return Sum(total, self.error + ((self.total - (total - taken)) + (term - taken)))

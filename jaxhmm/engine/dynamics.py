@@ -121,7 +121,7 @@ class Dynamics(eqx.Module):
             lasting = lasting.at[-1].add(-self.log_tail[:, 0])
         return jnp.pad(lasting.T, ((0, 0), (1, 0)), constant_values=-jnp.inf)
 
-    def with_first_segment_apart(self) -> "Dynamics":
+    def with_first_segment_apart(self) -> Dynamics:
         """The same process, in which K more states hold the segment that is in progress."""
         assert self.log_durations is not None
         never = jnp.full_like(self.log_transitions, -jnp.inf)

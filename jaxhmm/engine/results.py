@@ -1,10 +1,8 @@
 """The results of inference. In the shapes, `...` stands for the batch's axes, T for positions and K for states."""
 
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 from jax import Array
-
-State = TypeVar("State")
 
 
 class Posterior(NamedTuple):
@@ -47,7 +45,7 @@ class Path(NamedTuple):
     ends: Array
 
 
-class Filter(NamedTuple, Generic[State]):
+class Filter[State](NamedTuple):
     """What is known at each position, without the later ones. It is 0 in padding, and from an impossible position on.
 
     Attributes:

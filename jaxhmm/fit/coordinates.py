@@ -59,13 +59,13 @@ class Chart(eqx.Module):
     extents: Any = None
 
     @classmethod
-    def around(cls, model: Model, dataset: Dataset, frozen: Frozen, prior: Prior | None) -> "Chart":
+    def around(cls, model: Model, dataset: Dataset, frozen: Frozen, prior: Prior | None) -> Chart:
         model = parameters.cast(model, dataset.dtype)
         origin, free = frames.anchor(model, free_mask(model, frozen), *dataset.frames)
         return cls(origin, free, dataset.spread, prior and prior.checked(model))
 
     @classmethod
-    def of(cls, start: Tree, dataset: Dataset, objective: Objective) -> "Chart":
+    def of(cls, start: Tree, dataset: Dataset, objective: Objective) -> Chart:
         """Around a model, or around the parameters of a `pinned` objective's `build`."""
         frozen, prior, build, penalty = objective.frozen, objective.prior, objective.build, objective.penalty
         if build is None:

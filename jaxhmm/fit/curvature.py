@@ -38,7 +38,7 @@ class Curvature:
     imposed: np.ndarray
 
     @classmethod
-    def at(cls, chart: Chart, dataset: Dataset, progress_bar: bool | None = None) -> "Curvature":
+    def at(cls, chart: Chart, dataset: Dataset, progress_bar: bool | None = None) -> Curvature:
         """At the chart's origin, by differences of the exact gradient: two passes over the data for each parameter."""
         zeros, chosen = chart.zeros(), np.flatnonzero(flatten(independent(chart.origin, chart.free)))
         count, size = len(chosen), len(flatten(zeros))

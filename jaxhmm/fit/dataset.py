@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,6 @@ from jaxhmm.models import Model, pieces, running, sharding, stretches
 from jaxhmm.models.data import Batch
 from jaxhmm.models.pieces import Piece
 
-Rows = TypeVar("Rows")
 Summarise = Callable[..., Any]  # compiled; from what is shared, a batch, its Dynamics and its Expected, to sums
 
 
@@ -102,7 +101,7 @@ class Dataset:
         return precision.scope(self.dtype == np.float64)
 
     @functools.cached_property
-    def in_float64(self) -> "Dataset":
+    def in_float64(self) -> Dataset:
         if self.dtype == np.float64:
             return self
         with precision.scope(True):
@@ -217,7 +216,7 @@ class Dataset:
         return count, lengths[: len(piece.rows)], batch.y.dtype, Moments.of(batch.y, present), of_inputs
 
 
-def weighted(found: Rows, weights: Array | None) -> Rows:
+def weighted[Rows](found: Rows, weights: Array | None) -> Rows:
     """Results with a row for each sequence, times its weight. A weight of 0 silences even an impossible sequence."""
 
     def scale(x: Array) -> Array:

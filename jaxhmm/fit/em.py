@@ -18,7 +18,7 @@ from jaxhmm.fit.dataset import Batches, Dataset, require_possible
 from jaxhmm.fit.frozen import Frozen, free_mask, num_parameters
 from jaxhmm.fit.objective import Objective
 from jaxhmm.fit.prior import Prior
-from jaxhmm.fit.result import Fit, Fitted, describe
+from jaxhmm.fit.result import Fit, describe
 from jaxhmm.models import Model
 
 FEW_PARAMETERS, MANY_PARAMETERS = 2**8, 2**14  # an M-step on so few is never worth optimising, and on so many always
@@ -26,7 +26,7 @@ MOST_RETREATS = 8  # times that one M-step is shortened
 CHECKED_EVERY = 32  # iterations between looks at whether float32 still resolves the parameters
 
 
-def fit_em(
+def fit_em[Fitted: Model](
     model: Fitted | Sequence[Fitted],
     y: Numbers | Batches,
     lengths: Numbers | None = None,

@@ -19,7 +19,8 @@ from jaxhmm.fit.frozen import Frozen, independent
 from jaxhmm.fit.objective import Objective, Penalty, Tree, read_starts
 from jaxhmm.fit.prior import Prior
 from jaxhmm.fit.record import Record
-from jaxhmm.fit.result import Fit, Fitted, describe
+from jaxhmm.fit.result import Fit, describe
+from jaxhmm.models import Model
 
 if TYPE_CHECKING:
     import optax
@@ -28,7 +29,7 @@ PROBE = 30  # iterations of L-BFGS that measure what another optimiser has left
 MOST_EXAMINED = 100  # parameters of `build` for which a fit takes the Hessian, to see if the data determine them
 
 
-def fit_gradient(
+def fit_gradient[Fitted: Model](
     model: Fitted | Sequence[Fitted] | Tree,
     y: Numbers | Batches,
     lengths: Numbers | None = None,
@@ -38,7 +39,7 @@ def fit_gradient(
     weights: Numbers | None = None,
     build: Callable[[Tree], Fitted] | None = None,
     penalty: Penalty | None = None,
-    optimizer: "optax.GradientTransformation | None" = None,
+    optimizer: optax.GradientTransformation | None = None,
     batch_size: int | None = None,
     key: Array | None = None,
     max_iterations: int = 1000,
@@ -149,7 +150,7 @@ def concluded(chart: Chart, record: Record, objective: Objective) -> Fit[Any]:
     )
 
 
-def examined(fit: Fit[Fitted], curvature: Curvature) -> Fit[Fitted]:
+def examined[Fitted: Model](fit: Fit[Fitted], curvature: Curvature) -> Fit[Fitted]:
     """The fit, with a note of what its curvature shows to be amiss."""
     if not curvature.is_maximum:
         message = "stopped at a saddle point, not a maximum; start from states that differ"

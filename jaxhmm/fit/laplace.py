@@ -20,14 +20,15 @@ from jaxhmm.fit.frozen import Frozen, leaf_names
 from jaxhmm.fit.marginal import Block, Marginal
 from jaxhmm.fit.objective import Objective, Penalty, Tree, read_starts
 from jaxhmm.fit.record import Record
-from jaxhmm.fit.result import Fit, Fitted, Variance
+from jaxhmm.fit.result import Fit, Variance
+from jaxhmm.models import Model
 
 INNER_ITERATIONS = 1000
 USUAL_PASSES = 500  # over the data in all the rounds, which is how much compiling the fit is worth
 STRIDE = 4.0  # the most that the logarithm of a variance moves in one round
 
 
-def fit_laplace(
+def fit_laplace[Fitted: Model](
     start: Tree,
     y: Numbers | Batches,
     lengths: Numbers | None = None,

@@ -20,7 +20,7 @@ class Moments(NamedTuple):
     high: Any
 
     @classmethod
-    def of(cls, values: Any, present: Any) -> "Moments":
+    def of(cls, values: Any, present: Any) -> Moments:
         """`values` are (B, T, ...)."""
         arrays, axes = checks.namespace(values), (0, 1)
         wide = np.float64 if arrays is np else values.dtype
@@ -32,7 +32,7 @@ class Moments(NamedTuple):
         low, high = values.min(axes, initial=np.inf, **where), values.max(axes, initial=-np.inf, **where)
         return cls(*(np.asarray(x, float) for x in sharding.to_host((count, mean, squares, low, high))))
 
-    def merge(self, other: "Moments") -> "Moments":
+    def merge(self, other: Moments) -> Moments:
         count = self.count + other.count
         step, share = other.mean - self.mean, other.count / np.maximum(count, 1)
         squares = self.squares + other.squares + step**2 * self.count * share

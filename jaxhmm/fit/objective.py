@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 from collections.abc import Callable
 from numbers import Real
-from typing import Any, TypeAlias
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -17,9 +17,9 @@ from jaxhmm.fit.frozen import Frozen, leaf_names
 from jaxhmm.fit.prior import Prior
 from jaxhmm.models import Model
 
-Tree: TypeAlias = Any  # any pytree: an array, a dict of them, a model, a network
-Build: TypeAlias = Callable[[Tree], Model]
-Penalty: TypeAlias = Callable[[Tree], Array | float]
+type Tree = Any  # any pytree: an array, a dict of them, a model, a network
+type Build = Callable[[Tree], Model]
+type Penalty = Callable[[Tree], Array | float]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -31,7 +31,7 @@ class Objective:
     build: Build | None = None
     penalty: Penalty | None = None
 
-    def pinned(self, start: Tree) -> "Objective":
+    def pinned(self, start: Tree) -> Objective:
         """This objective with its functions checked on `start`, and fit to be static arguments of `jit`."""
         build = None if self.build is None else _Pinned.of("build", self.build, start)
         penalty = None if self.penalty is None else _Pinned.of("penalty", self.penalty, start)

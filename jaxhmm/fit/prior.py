@@ -44,7 +44,7 @@ class Prior(eqx.Module):
     weights: Any = 1.0
     inputs: Any = None
 
-    def checked(self, model: Model) -> "Prior":
+    def checked(self, model: Model) -> Prior:
         """This prior, as arrays that fit `model`."""
         states, y, inputs = model.num_states, None, None
         if self.observations is not None:

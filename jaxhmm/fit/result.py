@@ -1,6 +1,6 @@
 """What a fitter returns."""
 
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import numpy as np
@@ -8,8 +8,6 @@ from jax import Array
 
 from jaxhmm.fit.objective import Objective, Tree
 from jaxhmm.models import Model
-
-Fitted = TypeVar("Fitted", bound=Model)
 
 
 class Variance(NamedTuple):
@@ -26,7 +24,7 @@ class Variance(NamedTuple):
     upper: np.ndarray
 
 
-class Fit(eqx.Module, Generic[Fitted]):
+class Fit[Fitted: Model](eqx.Module):
     """A fitted model, and how the fit went.
 
     Attributes:

@@ -54,11 +54,11 @@ class Chain(NamedTuple):
         memory = (1 + self.correlation) / (1 - self.correlation)
         return np.minimum(memory, self.rise) if self.rise > starts.FILTERED else memory
 
-    def mirrored(self) -> "Chain":
+    def mirrored(self) -> Chain:
         """The chain of the negated current."""
         return self._replace(mean=-self.mean).take(np.arange(len(self.mean))[::-1])
 
-    def stretched(self, size: int) -> "Chain":
+    def stretched(self, size: int) -> Chain:
         """The chain of the samples, given this one of their means over blocks of `size`.
 
         It takes the noise as uncorrelated, so that a level is judged by its current.
@@ -123,7 +123,7 @@ class Chain(NamedTuple):
             return [np.zeros(len(y), int) for y in episodes]
         return np.split(self.posterior(episodes).argmax(1), np.cumsum([len(y) for y in episodes[:-1]], dtype=int))
 
-    def refit(self, episodes: Sequence[np.ndarray], paths: Sequence[np.ndarray], rise: float) -> "Chain":
+    def refit(self, episodes: Sequence[np.ndarray], paths: Sequence[np.ndarray], rise: float) -> Chain:
         """The chain after a few iterations of EM, with its levels in rising order.
 
         Steps take `rise` samples, or more if those of `paths` do. The samples on their edges are kept from the
@@ -156,7 +156,7 @@ class Chain(NamedTuple):
         )
         return fitted.take(np.argsort(fitted.mean))
 
-    def at_peaks(self, y: np.ndarray, path: np.ndarray) -> "Chain":
+    def at_peaks(self, y: np.ndarray, path: np.ndarray) -> Chain:
         """The chain with each level moved to the peak of its samples, where unresolved events have skewed them.
 
         Events too brief for the filter only ever pull the current toward another level. They shift a level's mean and
@@ -181,7 +181,7 @@ class Chain(NamedTuple):
                 mean[k], deviation[k] = peak, spread
         return self._replace(mean=mean, deviation=deviation).take(np.argsort(mean))
 
-    def take(self, levels: Sequence[int] | np.ndarray) -> "Chain":
+    def take(self, levels: Sequence[int] | np.ndarray) -> Chain:
         """These levels alone, in this order. Every move between levels stays possible."""
         states = np.concatenate([np.flatnonzero(self.level == k) for k in levels])
         level = self.members[np.ix_(states, np.array(levels))].argmax(1)
@@ -193,7 +193,7 @@ class Chain(NamedTuple):
             transitions=transitions / transitions.sum(1, keepdims=True),
         )
 
-    def merged(self, levels: Sequence[int] | np.ndarray) -> "Chain":
+    def merged(self, levels: Sequence[int] | np.ndarray) -> Chain:
         """The chain with one state on each of these levels, and the same flux at equilibrium."""
         names = np.where(np.isin(self.level, levels), -1, np.arange(len(self.level)))
         kept, index = np.unique(np.stack([self.level, names], 1), axis=0, return_inverse=True)
@@ -201,7 +201,7 @@ class Chain(NamedTuple):
         flux = groups.T @ (equilibrium(self.transitions)[:, None] * self.transitions) @ groups
         return self._replace(level=kept[:, 0], transitions=flux / flux.sum(1, keepdims=True))
 
-    def simplest(self, episodes: Sequence[np.ndarray]) -> "Chain":
+    def simplest(self, episodes: Sequence[np.ndarray]) -> Chain:
         """The chain without the second state of any level where BIC does not support it."""
         chain, log_prob = self, self.log_prob(episodes)
         price = len(self.mean) * np.log(sum(map(len, episodes)))

@@ -45,7 +45,7 @@ class Gating(NamedTuple):
     limit: float  # the samples that a visit must last to be found half the time, against the filter and the noise
 
     @classmethod
-    def of(cls, episodes: list[np.ndarray], chain: Chain) -> "Gating":
+    def of(cls, episodes: list[np.ndarray], chain: Chain) -> Gating:
         found = cls(episodes, chain.decode(episodes), chain, 0.0)
         levels = events.runs(np.concatenate(found.paths))[2]
         gaps = abs(np.diff(chain.mean[levels])) / np.maximum(chain.deviation[levels[1:]], chain.deviation[levels[:-1]])
@@ -54,7 +54,7 @@ class Gating(NamedTuple):
         noise = needed + max(needed - 1, 0) * (chain.memory @ chain.occupancy - 1)
         return found._replace(limit=float(np.hypot(HALF_AMPLITUDE * chain.rise, noise)))
 
-    def on_samples(self, y: np.ndarray, blocks: sampling.Blocks) -> "Gating":
+    def on_samples(self, y: np.ndarray, blocks: sampling.Blocks) -> Gating:
         """The gating of the (T,) samples `y`, given this one of their means over `blocks`."""
         chain, cuts = self.chain.stretched(blocks.size), np.cumsum(blocks.lengths[:-1])
         episodes, paths = np.split(y, cuts), np.split(blocks.repeat(np.concatenate(self.paths)), cuts)

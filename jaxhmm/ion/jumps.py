@@ -28,7 +28,7 @@ def in_levels(y: np.ndarray, path: np.ndarray, chain: Chain) -> dict[int, float]
     counts = np.eye(len(deviation))[levels]
     edges = [0, *_changes(counts, 0, len(levels)), len(levels)]
     # Each part has its own current for each level, since two that are close may have been fitted as one.
-    parts = map(slice, np.append(starts, len(y))[edges[:-1]], np.append(starts, len(y))[edges[1:]])
+    parts = map(slice, np.append(starts, len(y))[edges[:-1]], np.append(starts, len(y))[edges[1:]], strict=True)
     currents = [events.level_means(y[part], path[part], len(deviation)) for part in parts if len(edges) > 2]
     found, tolerance = {}, float(np.median(deviation))
     for i, (first, middle, last) in enumerate(zip(edges, edges[1:], edges[2:], strict=False)):

@@ -208,7 +208,7 @@ class _Fit:
     def _pieces(self) -> list[slice]:
         """The stretches within which the baseline is smooth."""
         edges = sorted({0, *self.cuts.tolist(), *self.jumps, len(self.y)})
-        return list(map(slice, edges[:-1], edges[1:]))
+        return list(map(slice, edges[:-1], edges[1:], strict=True))
 
 
 def _standardised(y: np.ndarray) -> tuple[np.ndarray, float, float]:

@@ -20,7 +20,7 @@ class Lookout(NamedTuple):
     sightings: tuple[float, ...] = ()  # the currents of the latest visits that were to no known level
     astray: bool = False  # whether the last block ended away from the levels
 
-    def scan(self, y: np.ndarray, mean: np.ndarray, deviation: np.ndarray) -> tuple["Lookout", np.ndarray]:
+    def scan(self, y: np.ndarray, mean: np.ndarray, deviation: np.ndarray) -> tuple[Lookout, np.ndarray]:
         """The lookout after a block (T,), and which of its samples belong to none of the (L,) levels."""
         means = events.means(y, np.arange(0, len(y), self.size))
         distance = _distances(means, mean, deviation).min(0)

@@ -130,7 +130,7 @@ def _amplitudes(axes: Axes, y: np.ndarray, mean: np.ndarray, noise: np.ndarray, 
     axes.stairs(counts, edges, fill=True, color=DATA)
     axes.plot((edges[1:] + edges[:-1]) / 2, parts, color=BASELINE, lw=0.7)
     axes.plot((edges[1:] + edges[:-1]) / 2, parts.sum(1), color=FIT)
-    axes.set(title="Amplitudes", ylabel="Samples", yscale="log", ylim=(0.5, 2 * max(counts.max(), 1)))
+    axes.set(title="Amplitudes", ylabel="Samples", yscale="log", ylim=(0.5, 2 * counts.max(initial=1)))
 
 
 def _dwells(axes: Axes, result: Idealization, level: int) -> None:

@@ -27,7 +27,7 @@ class Record(NamedTuple):
     @classmethod
     def of(
         cls, current: ArrayLike | Sequence[ArrayLike], sample_rate: float, window: Span | None, exclude: Iterable[Span]
-    ) -> "Record":
+    ) -> Record:
         whole, shape = _checked(current)
         longest = max(map(len, whole))
         kept = _samples("window", window or (None, None), sample_rate, longest)
@@ -80,7 +80,7 @@ def _samples(name: str, span: Span, sample_rate: float, longest: int) -> slice:
     try:
         start, stop = span
         start, stop = float(start or 0), math.inf if stop is None else float(stop)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise ValueError(f"{name} must be a pair of times in seconds, (start, stop); got {span!r}") from None
     if not 0 <= start < stop:
         raise ValueError(f"{name} must have 0 <= start < stop, got {start:g} to {stop:g} s")

@@ -210,4 +210,4 @@ def _dwt(result: Idealization, scale: float) -> Iterator[str]:
 def _formatted(pattern: str, columns: Iterable[np.ndarray], size: int = 2**16) -> Iterator[str]:
     columns = list(columns)
     for start in range(0, len(columns[0]), size):
-        yield "".join(map(pattern.format, *(column[start : start + size].tolist() for column in columns)))
+        yield "".join(map(pattern.format, *(column[start : start + size].tolist() for column in columns), strict=True))

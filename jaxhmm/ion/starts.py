@@ -133,7 +133,7 @@ def _baseline(episodes: list[np.ndarray], size: int, deviation: float) -> np.nda
     span = int((high - low) / step) + 1
     counts = [np.bincount(((y[(y >= low) & (y <= high)] - low) / step).astype(int), minlength=span) for y in flat]
     # The episode with the most varied histogram is the likeliest to show every level.
-    template = np.pad(max(counts, key=lambda x: special.entr(x / max(x.sum(), 1)).sum()), span).astype(float)
+    template = np.pad(max(counts, key=lambda x: special.entr(x / np.maximum(x.sum(), 1)).sum()), span).astype(float)
     place, near = span, np.arange(-BINS_PER_DEVIATION, BINS_PER_DEVIATION + 1)
     for drift, found in zip(drifts, counts, strict=True):
         if found.any():

@@ -53,7 +53,7 @@ class Tracker(NamedTuple):
     lookout: Lookout = Lookout()
 
     @classmethod
-    def start(cls, y: np.ndarray, sample_rate: float, levels: int | None, memory: float) -> "Tracker | None":
+    def start(cls, y: np.ndarray, sample_rate: float, levels: int | None, memory: float) -> Tracker | None:
         """A tracker with the parameters of the first samples (T,), or None if they show just one level."""
         if np.count_nonzero(~np.isnan(y)) < MIN_SAMPLES:
             return None
@@ -70,7 +70,7 @@ class Tracker(NamedTuple):
         lookout = Lookout(max(4, round(1.5 * found.rise_time * sample_rate)))
         return cls(state, sample_rate, Baseline(float(centre + drift[0]), float(scale), *hum), memory, levels, lookout)
 
-    def advance(self, block: np.ndarray, size: int) -> tuple["Tracker", np.ndarray]:
+    def advance(self, block: np.ndarray, size: int) -> tuple[Tracker, np.ndarray]:
         """The tracker after up to `size` more samples (T,), and the (T,) levels that its filter gives them."""
         tracker, y, lost = self, np.full(size, np.nan), np.zeros(len(block), bool)
         if not np.isnan(block).all():
@@ -90,7 +90,7 @@ class Tracker(NamedTuple):
         rates = np.maximum(linalg.logm(transitions).real[~np.eye(len(mean), dtype=bool)] * self.sample_rate, 0)
         return np.concatenate([offset + scale * mean, scale * deviation, equilibrium(transitions), rates])
 
-    def _corrected(self, block: np.ndarray, size: int, attempts: int) -> tuple["Tracker", np.ndarray, np.ndarray]:
+    def _corrected(self, block: np.ndarray, size: int, attempts: int) -> tuple[Tracker, np.ndarray, np.ndarray]:
         """The tracker with any new level and the new baseline, the block as observations, and which lie on no level."""
         offset, scale, frequency, harmonics, floor = self.baseline
         mains = baseline.Mains(frequency, np.array(harmonics), np.array(floor)) if frequency else None

@@ -23,10 +23,10 @@ class Batch(NamedTuple):
     serial: Any = None  # (...,) each sequence's place in the user's data, which seeds its draws
     weights: Any = None  # (...,) how many times each sequence counts in a fit
 
-    def map(self, function: Callable[[Any], Any]) -> "Batch":
+    def map(self, function: Callable[[Any], Any]) -> Batch:
         return Batch(*[None if x is None else function(x) for x in self])
 
-    def map_positions(self, function: Callable[[Any], Any]) -> "Batch":
+    def map_positions(self, function: Callable[[Any], Any]) -> Batch:
         """Apply `function` to the arrays that have a time axis."""
         y, inputs, allowed = (None if x is None else function(x) for x in self[:3])
         return self._replace(y=y, inputs=inputs, allowed=allowed)
@@ -53,7 +53,7 @@ def pad(sequences: Sequence[Numbers]) -> tuple[Array, Array]:
             checks.shape(f"sequences[{i}]", x, (len(x) if x.ndim else "T", *event))
     lengths = np.array([len(x) for x in arrays], np.int32)
     arrays = [x.reshape(len(x), *event) for x in arrays] or [np.zeros(0)]
-    batch = stack(arrays, len(arrays), lengths.max(initial=0))[: len(lengths)]
+    batch = stack(arrays, len(arrays), int(lengths.max(initial=0)))[: len(lengths)]
     kept = isinstance(batch, np.ndarray) and not jax.enable_x64.value and precision.spoils(np.concatenate(arrays))
     return batch if kept else jax.device_put(batch), jax.device_put(lengths)
 
@@ -83,4 +83,4 @@ def stack_batches(sequences: Sequence[Batch], rows: int, length: int) -> Batch:
         )
 
     sequences = [x._replace(lengths=np.int32(len(x.y))) for x in sequences]
-    return Batch(*map(column, Batch._fields, zip(*sequences, strict=True)))
+    return Batch(*map(column, Batch._fields, zip(*sequences, strict=True), strict=True))

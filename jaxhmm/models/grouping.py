@@ -2,15 +2,15 @@
 
 import dataclasses
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn
 
 import numpy as np
 
 from jaxhmm import checks
 from jaxhmm.checks import Numbers
 
-Table: TypeAlias = Any  # whatever `pandas.DataFrame` takes
-Names: TypeAlias = Hashable | list[Hashable]
+type Table = Any  # whatever `pandas.DataFrame` takes
+type Names = Hashable | list[Hashable]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import equinox as eqx
 import jax
@@ -14,10 +14,8 @@ from jaxhmm.checks import Numbers
 from jaxhmm.models.structure import Structure
 from jaxhmm.parameters import Parameters
 
-Whole = TypeVar("Whole", bound=Structure)
 
-
-def reordered(model: Whole, order: Numbers) -> Whole:
+def reordered[Whole: Structure](model: Whole, order: Numbers) -> Whole:
     index, states = np.array(checks.integers("order", order)), model.num_states
     if sorted(index) != list(range(states)):
         raise ValueError(f"order must hold each of the states 0 to {states - 1} once, got {index.tolist()}")

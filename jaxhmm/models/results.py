@@ -1,7 +1,7 @@
 """What a model's methods return, beside the engine's own results."""
 
 from collections.abc import Callable
-from typing import Any, Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar, cast, overload
+from typing import Any, Concatenate, NamedTuple, Protocol, cast, overload
 
 import numpy as np
 from jax import Array
@@ -54,11 +54,9 @@ class Counts(NamedTuple):
 
 
 Sequences = list[Array] | list[np.ndarray]
-Options = ParamSpec("Options")
-Result = TypeVar("Result")
 
 
-class Method(Protocol[Options, Result]):
+class Method[**Options, Result](Protocol):
     """To a type checker, a method that gives a result for an array and a list of them for a list of sequences."""
 
     @overload
@@ -68,6 +66,8 @@ class Method(Protocol[Options, Result]):
     def __call__(self, y: Numbers, *args: Options.args, **kwargs: Options.kwargs) -> Result: ...
 
 
-def for_each_sequence(method: Callable[Concatenate[Any, Numbers, Options], Result]) -> Method[Options, Result]:
+def for_each_sequence[**Options, Result](
+    method: Callable[Concatenate[Any, Numbers, Options], Result],
+) -> Method[Options, Result]:
     """Give a method the type `Method`. It is not changed."""
     return cast(Method[Options, Result], method)

@@ -13,7 +13,7 @@ from jaxhmm import backends, checks, parameters, precision
 from jaxhmm.backends import Name, Request, tuning
 from jaxhmm.backends.cpu import Stretch
 from jaxhmm.backends.job import Job
-from jaxhmm.backends.scan import Backend, Operation, Result, Vouched
+from jaxhmm.backends.scan import Backend, Operation, Vouched
 from jaxhmm.backends.transforms import Transformable, exactly
 from jaxhmm.compiling import Effort, compiled, is_eager
 from jaxhmm.emissions import probing
@@ -55,7 +55,7 @@ def each(function: Callable[[Any], Any], parts: Sequence[Any], model: Structure,
     return map(function, parts)
 
 
-def staged(backend: Backend, operation: Operation[Result], lattice: Lattice) -> Result:
+def staged[Result](backend: Backend, operation: Operation[Result], lattice: Lattice) -> Result:
     """An operation in a program of its own, which so serves every family of emissions and of durations."""
     job = Job.of(lattice)
     if isinstance(backend, Stretch):
@@ -172,7 +172,7 @@ def _whole(task: Task, backend: Backend, model: Structure, batch: Batch, options
 
 
 @compiled
-def _operate(backend: Backend, operation: Operation[Result], lattice: Lattice) -> Vouched[Result]:
+def _operate[Result](backend: Backend, operation: Operation[Result], lattice: Lattice) -> Vouched[Result]:
     return backend.run(operation, lattice)
 
 

@@ -41,7 +41,9 @@ def cut(backend: Backend, model: Structure, batch: Batch) -> list[Cut]:
         first = max(end - size, 0)
         part = whole.map_positions(lambda x: checks.grow(x[:, first:end], 1, size))
         own = slice(max(end - size + span, 0), end if end == length else end - span)
-        return Cut(part._replace(lengths=np.array([end - first], np.int32)), Stretch(last=np.bool_(end == length)), first, own)
+        return Cut(
+            part._replace(lengths=np.array([end - first], np.int32)), Stretch(last=np.bool_(end == length)), first, own
+        )
 
     return list(map(stretch, range(length, span, 2 * span - size)))
 

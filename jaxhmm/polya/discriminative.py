@@ -55,7 +55,7 @@ def fit_discriminative(
     return jax.device_get(jax.jit(_weights)(start, point))
 
 
-def _optimiser(point: Point, pace: Array | float = 1.0) -> "optax.GradientTransformation":
+def _optimiser(point: Point, pace: Array | float = 1.0) -> optax.GradientTransformation:
     """AdamW with a rate and a decay for each part of a point. `pace` scales every rate."""
     import optax
 
@@ -72,8 +72,8 @@ def _weights(start: Weights, point: Point) -> Weights:
 
 @jax.jit(static_argnums=0)
 def _step(
-    anchor: int, start: Weights, point: Point, state: "optax.OptState", batch: Batch, shares: Array, pace: Array
-) -> tuple[Point, "optax.OptState"]:
+    anchor: int, start: Weights, point: Point, state: optax.OptState, batch: Batch, shares: Array, pace: Array
+) -> tuple[Point, optax.OptState]:
     built, pull_back = jax.vjp(lambda x: (Scorer.build(_weights(start, x), anchor), x.calibration), point)
 
     def accumulate(total: tuple[Scorer, Array], group: Batch) -> tuple[tuple[Scorer, Array], None]:

@@ -44,7 +44,7 @@ def evaluate(model: SiteModel, sets: Sequence[Examples], threshold: float | None
         else:
             rivals = [best for source, best in sites if source == x.source] or [best for _, best in sites]
             figures = {"balanced": _balanced(np.concatenate(rivals), _about(scores, SLACK).max(1))} if rivals else {}
-            figures["false_per_kb"] = 1000 * called.sum() / max((codes < UNKNOWN).sum(), 1)
+            figures["false_per_kb"] = 1000 * called.sum() / max(int((codes < UNKNOWN).sum()), 1)
         rounded = {name: round(float(value), 3) for name, value in figures.items()}
         rows.append({"source": x.source, "kind": x.kind, "windows": len(codes), **rounded})
     return rows
@@ -88,7 +88,7 @@ def as_table(rows: Sequence[dict[str, Any]]) -> str:
     columns = list(dict.fromkeys(name for row in rows for name in row))
     cells = [columns, *([_cell(row.get(name, "-")) for name in columns] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)
+    return "\n".join("  ".join(map(str.ljust, line, widths, strict=True)).rstrip() for line in cells)
 
 
 def _scores_and_peaks(model: SiteModel, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -46,7 +46,7 @@ class Examples(NamedTuple):
     chromosomes: np.ndarray
     positions: np.ndarray
 
-    def select(self, rows: np.ndarray) -> "Examples":
+    def select(self, rows: np.ndarray) -> Examples:
         """The windows that an index or a mask picks."""
         return Examples(self.source, self.kind, *(x[rows] for x in self[2:]))
 

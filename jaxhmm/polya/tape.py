@@ -5,7 +5,6 @@ overlapping tiles of one size.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +15,6 @@ from jaxhmm import backends
 from jaxhmm.compiling import WIDE_VECTORS
 from jaxhmm.polya import bases
 from jaxhmm.polya.scorer import Scorer
-
-Item = TypeVar("Item")
 
 TILE, NETWORK_TILE = 2**14, 2**12  # a tile's intermediate arrays stay in a core's cache. A GPU takes a whole run
 RUN = 2**18  # bases in one call, so that threads seldom wait for the interpreter
@@ -52,7 +49,7 @@ def add_ending(scores: np.ndarray, codes: np.ndarray, ending: np.ndarray, after:
     scores[places[reached]] += np.broadcast_to(ending, places.shape)[reached]
 
 
-def pack(items: Iterable[Item], size: Callable[[Item], int]) -> Iterator[list[Item]]:
+def pack[Item](items: Iterable[Item], size: Callable[[Item], int]) -> Iterator[list[Item]]:
     """Runs of consecutive items that each fill about one tape."""
     run, filled = [], 0
     for item in items:

@@ -47,7 +47,7 @@ class Design(NamedTuple):
 
     dense: np.ndarray
     bins: np.ndarray
-    sparse: "csr_array"
+    sparse: csr_array
     bases: np.ndarray
     constants: np.ndarray
 
@@ -127,10 +127,10 @@ def _design(known: Sequence[Known], knots: Sequence[np.ndarray]) -> Design:
         rows.append([np.broadcast_to(x, (len(lengths), len(kept))).ravel() for x in columns])
         count += len(kept)
 
-    def shares(knots: np.ndarray, distances: np.ndarray) -> "csr_array":
+    def shares(knots: np.ndarray, distances: np.ndarray) -> csr_array:
         table = csr_array(np.stack([np.interp(DISTANCES, knots, unit) for unit in np.eye(len(knots))], 1))
         return table[distances.clip(-FARTHEST, FARTHEST) + FARTHEST]
 
     bases, constants, introns, *distances = map(np.concatenate, zip(*rows, strict=True))
-    sparse = hstack([csr_array(introns[:, None], dtype=float), *map(shares, knots, distances)], "csr")
+    sparse = hstack([csr_array(introns[:, None], dtype=float), *map(shares, knots, distances, strict=True)], "csr")
     return Design(np.hstack(dense), np.concatenate(bins), sparse, bases, constants)

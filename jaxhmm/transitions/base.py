@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Generic, Self, TypeVar
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -106,11 +106,8 @@ class Transition(scoring.Stepping):
         return self.along(jnp.ones(self.num_inputs, checks.float_type(*parameters.floats(self))))
 
 
-Family = TypeVar("Family", bound=Transition, covariant=True)
-
-
 @dataclasses.dataclass(frozen=True)
-class Recipe(Generic[Family]):
+class Recipe[Family: Transition]:
     """What `initialize` needs of a class of transitions, with its options chosen."""
 
     like: Callable[[int, np.ndarray], Family]

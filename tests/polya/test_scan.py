@@ -157,10 +157,11 @@ def test_files_as_people_save_them(polya, records):
     assert gzip.decompress(Path("out.bed.gz").read_bytes()).decode() == expected
 
 
-def test_tracks_hold_the_score_of_every_known_base(polya, arabidopsis, records, monkeypatch):
-    pybigtools = pytest.importorskip("pybigtools")
+@pytest.mark.parametrize("option", ["--bedgraph", "--bigwig"])
+def test_tracks_hold_the_score_of_every_known_base(option, polya, arabidopsis, records, monkeypatch):
+    pybigtools = pytest.importorskip("pybigtools") if option == "--bigwig" else None
     monkeypatch.setattr(tape, "LENGTH", 1500)
-    polya("scan", "-", "--bedgraph", "x", "--bigwig", "x", stdin=fasta(**records))
+    polya("scan", "-", "--bedgraph", "x", option, "x", stdin=fasta(**records))
     for word, strand in (("plus", "+"), ("minus", "-")):
         expected = [
             (name, t, t + 1, score)
@@ -172,9 +173,10 @@ def test_tracks_hold_the_score_of_every_known_base(polya, arabidopsis, records, 
         assert track.startswith("track type=bedGraph ")
         assert [line[:3] for line in lines] == [list(map(str, row[:3])) for row in expected]
         np.testing.assert_allclose([float(line[3]) for line in lines], [row[3] for row in expected], atol=0.00501)
-        bigwig = pybigtools.open(f"x.{word}.bw")
-        assert [(name, *row) for name in records if records[name] for row in bigwig.records(name)] == expected
-        assert bigwig.chroms() == {name: len(x) for name, x in records.items() if x}
+        if pybigtools:
+            bigwig = pybigtools.open(f"x.{word}.bw")
+            assert [(name, *row) for name in records if records[name] for row in bigwig.records(name)] == expected
+            assert bigwig.chroms() == {name: len(x) for name, x in records.items() if x}
 
 
 def test_a_bigwig_is_refused_as_soon_as_it_has_more_records_than_it_can_index(tmp_path):

@@ -23,15 +23,15 @@ class Ring(NamedTuple):
     tail: Array
     tail_duration: Array
 
-    def turning(self) -> "Ring":
+    def turning(self) -> Ring:
         return self._replace(slot=jnp.int32(0))
 
-    def at_rest(self) -> "Ring":
+    def at_rest(self) -> Ring:
         twice = jnp.concatenate([self.rows] * 2)
         rows = lax.dynamic_slice_in_dim(twice, self.slot, len(self.rows), allow_negative_indices=False)
         return self._replace(rows=rows, slot=None)
 
-    def begin(self, starts: Array, lingering: Array | None) -> "Ring":
+    def begin(self, starts: Array, lingering: Array | None) -> Ring:
         slot = jnp.where(self.slot == 0, len(self.rows), self.slot) - 1
         tail, duration = jnp.full_like(self.tail, -jnp.inf) if lingering is None else self.tail, self.tail_duration
         if lingering is not None:
@@ -44,7 +44,7 @@ class Ring(NamedTuple):
         rows = lax.dynamic_update_index_in_dim(self.rows, starts, slot, 0, allow_negative_indices=False)
         return Ring(rows, slot, tail, duration)
 
-    def best(self, loops: FusedLoops, table: "Unrolled") -> tuple[Array, Array]:
+    def best(self, loops: FusedLoops, table: Unrolled) -> tuple[Array, Array]:
         """The weight and duration of each state's best segment, if it ends now."""
         size = len(self.rows)
         weights, durations = (
@@ -63,7 +63,7 @@ class Unrolled(NamedTuple):
     tail: Array
 
     @classmethod
-    def of(cls, table: Array, size: int) -> "Unrolled":
+    def of(cls, table: Array, size: int) -> Unrolled:
         durations = jnp.tile(jnp.arange(1, size + 1, dtype=table.dtype), 2)[:, None, None]
         return cls(jnp.concatenate([table[:size]] * 2), durations, table[size])
 

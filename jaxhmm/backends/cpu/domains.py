@@ -92,7 +92,7 @@ class Linear:
     def product(self, source: Array, weights: Array, rows: Callable[[Array], Rows], possible: Array) -> Array:
         return self.raised(self.loops.sum(jnp.multiply, source, rows(weights)))
 
-    def flow(self, source: Array, weights: Array, result: Array, mass: Array) -> "LinearFlow":
+    def flow(self, source: Array, weights: Array, result: Array, mass: Array) -> LinearFlow:
         return LinearFlow(source, logspace.divide(mass, result))
 
     def absorb(self, scale: Sum, carried: Array, emissions: Array) -> tuple[Sum, Array]:

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jaxhmm.backends.deferred import computed
 from jaxhmm.backends.fusion import fuse
-from jaxhmm.backends.loops import Loops, Result, Rows, Sliding, Term, larger, row_count, same
+from jaxhmm.backends.loops import Loops, Rows, Sliding, Term, larger, row_count, same
 from jaxhmm.backends.tuning import ROWS_PER_PASS
 from jaxhmm.engine import logspace
 from jaxhmm.engine.compensated import Sum
@@ -53,7 +53,7 @@ class FusedLoops(Loops):
     def _running_sum(self, rows: Array) -> Array:
         return lax.scan(lambda total, row: (total + row,) * 2, jnp.zeros(rows.shape[1:], rows.dtype), rows)[1]
 
-    def unless(self, doubtful: Array, fast: Callable[[], Result], exact: Callable[[], Result]) -> Result:
+    def unless[Result](self, doubtful: Array, fast: Callable[[], Result], exact: Callable[[], Result]) -> Result:
         count = doubtful.astype(jnp.float32)
         while count.ndim:
             count = self.sum(same, count)

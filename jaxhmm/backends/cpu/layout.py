@@ -24,7 +24,7 @@ class Layout(NamedTuple):
     spans: int  # the lanes that one sequence takes: 1, or all
 
     @classmethod
-    def of(cls, problem: Problem, spans: int) -> "Layout":
+    def of(cls, problem: Problem, spans: int) -> Layout:
         (batch, length, states), weights = problem.scores.emissions.shape, problem.weights
         semi_markov = weights.durations is not None
         rows = weights.closing.shape[1] if semi_markov else MARKOV_BLOCK

@@ -46,7 +46,7 @@ class Problem(NamedTuple):
     scores: Positions
 
     @classmethod
-    def of(cls, lattice: Lattice, width: int | None = None) -> "Problem":
+    def of(cls, lattice: Lattice, width: int | None = None) -> Problem:
         """For blocks of `width` positions."""
         weights, (emissions, segment_ends, moves, uniforms), _ = lattice
         emissions = emissions.closed() if isinstance(emissions, Deferred) else emissions

@@ -30,7 +30,7 @@ class Factor(NamedTuple):
     peak: Array
 
     @classmethod
-    def of(cls, log: Array, peak: Array) -> "Factor":
+    def of(cls, log: Array, peak: Array) -> Factor:
         peak = logspace.offset(peak)
         return cls(log, _exp(log - peak), peak)
 
@@ -45,7 +45,7 @@ class Flow(NamedTuple):
     doubtful: Array
 
     @classmethod
-    def of(cls, loops: FusedLoops, source: Array, weights: Factor, result: Array, mass: Array) -> "Flow":
+    def of(cls, loops: FusedLoops, source: Array, weights: Factor, result: Array, mass: Array) -> Flow:
         factor = Factor.of(source, loops.max(same, source))
         sums = _exp(result - factor.peak - weights.peak)
         small = sums < least_exact(sums)

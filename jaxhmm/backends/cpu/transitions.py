@@ -19,7 +19,7 @@ class Matrix(NamedTuple):
     possible: Array
 
     @classmethod
-    def of(cls, domain: Domain, weights: Array) -> "Matrix":
+    def of(cls, domain: Domain, weights: Array) -> Matrix:
         best = domain.loops.max(same, weights)
         rows = domain.factor(weights, domain.loops.max(same, best))
         return cls(rows, jax.tree.map(lambda x: x.swapaxes(0, 1) if x.ndim > 1 else x, rows), best > domain.zero)

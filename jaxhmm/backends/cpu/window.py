@@ -25,12 +25,12 @@ class Recent(NamedTuple):
     elapsed: Array  # the emissions, which the old segments have yet to receive
     slot: Array  # the row of the newest segment
 
-    def begin(self, starts: Array) -> "Recent":
+    def begin(self, starts: Array) -> Recent:
         slot = self.slot - 1
         rows = lax.dynamic_update_index_in_dim(self.rows, starts, slot, 0, allow_negative_indices=False)
         return Recent(rows, self.elapsed, slot)
 
-    def emit(self, domain: Domain, emissions: Array) -> "Recent":
+    def emit(self, domain: Domain, emissions: Array) -> Recent:
         return Recent(domain.times(self.rows, emissions), domain.times(self.elapsed, emissions), self.slot)
 
 

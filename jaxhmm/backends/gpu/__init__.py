@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxhmm.backends import spans, tuning
 from jaxhmm.backends.gpu import doubling
 from jaxhmm.backends.job import Job
-from jaxhmm.backends.scan import Backend, Result, Vouched, each, vouched
+from jaxhmm.backends.scan import Backend, Vouched, each, vouched
 from jaxhmm.compiling import Effort
 from jaxhmm.engine import backward, filtering, logspace, paths
 from jaxhmm.engine.forward import Scan
@@ -41,7 +41,7 @@ class Gpu(Backend):
             return super()._smooth(lattice, lag)
         return self._scan(functools.partial(filtering.smooth, lag=lag, at_once=job.length), lattice, keeps=True)
 
-    def _scan(self, function: Callable[..., Result], lattice: Lattice, keeps: bool = False) -> Vouched[Result]:
+    def _scan[Result](self, function: Callable[..., Result], lattice: Lattice, keeps: bool = False) -> Vouched[Result]:
         """If the function `keeps` each position's kernel, the batch is taken in pieces that bound their memory."""
         add = paths.best if function is paths.viterbi else logspace.total_and_shares
 

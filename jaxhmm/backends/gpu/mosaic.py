@@ -110,7 +110,10 @@ def _run(program: Program, interpreted: bool, inputs: list[Array]) -> list[Array
         jax.ShapeDtypeStruct((blocks, length if timed else 1, program.rows(x.shape), THREADS), _stored(x.dtype))
         for x, timed in outputs
     ]
-    operands = [jnp.arange(THREADS, dtype=jnp.int32) // together, *map(enter, inputs, program.step.in_avals)]
+    operands = [
+        jnp.arange(THREADS, dtype=jnp.int32) // together,
+        *map(enter, inputs, program.step.in_avals, strict=True),
+    ]
     kernel = functools.partial(_on_gpu, program, types, interpreted)
     with jax.enable_x64(False):
         if interpreted:
@@ -176,7 +179,7 @@ def _on_gpu(program: Program, types: list[Any], interpreted: bool, *operands: Ar
         grid=types[0].shape[:1],
         grid_names=("block",),
         compiler_params=options,
-        interpret=_interpreter() if interpreted else None,
+        interpret=plgpu.InterpretGPUParams() if interpreted else None,
     )
     return list(kernel(*operands))
 
@@ -201,9 +204,3 @@ def _on_arrays(program: Program, own: Array, *operands: Array) -> list[Array]:
 def _stored(dtype: Any) -> Any:
     """Memory holds 32-bit words."""
     return np.float32 if jnp.issubdtype(dtype, jnp.floating) else np.int32
-
-
-def _interpreter() -> Any:
-    from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams  # public from jax 0.11 on
-
-    return InterpretGPUParams()

@@ -16,7 +16,8 @@ from jaxhmm.fit.online import feeding
 from jaxhmm.fit.online import state as online
 from jaxhmm.fit.online.scan import Steps
 from jaxhmm.fit.online.schedule import Average
-from jaxhmm.fit.result import Fit, Fitted, describe
+from jaxhmm.fit.result import Fit, describe
+from jaxhmm.models import Model
 from jaxhmm.models.data import Batch
 
 CHUNK = 2**22  # the most observations in one call
@@ -24,7 +25,7 @@ SIZES = 2**10, 2**15  # steps in one call
 CALL = 2**13  # observations that take as long as a call's overhead
 
 
-def fit_online(
+def fit_online[Fitted: Model](
     model: Fitted,
     y: Numbers,
     lengths: Numbers | None = None,

@@ -96,7 +96,7 @@ class SemiMarkov(NamedTuple):
     staying: Array
 
     @classmethod
-    def of(cls, dynamics: Dynamics) -> "SemiMarkov":
+    def of(cls, dynamics: Dynamics) -> SemiMarkov:
         staying = (
             jnp.full_like(dynamics.log_initial, -jnp.inf) if dynamics.log_tail is None else dynamics.log_tail[:, 1]
         )

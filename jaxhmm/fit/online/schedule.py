@@ -26,7 +26,7 @@ class Clock(NamedTuple):
         """The numbers t of the steps that lie `ahead`, (T, 1), of each clock, (G,)."""
         return self.high[None].astype(dtype) * WORD + (self.low[None] + ahead).astype(dtype)
 
-    def after(self, steps: Array, every: int) -> "Clock":
+    def after(self, steps: Array, every: int) -> Clock:
         return Clock(self.high + (self.low + steps) // WORD, (self.low + steps) % WORD, (self.phase + steps) % every)
 
 

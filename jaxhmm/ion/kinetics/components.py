@@ -20,7 +20,7 @@ class Components(NamedTuple):
     area: np.ndarray
 
     @classmethod
-    def of(cls, generator: np.ndarray, inside: np.ndarray) -> "Components":
+    def of(cls, generator: np.ndarray, inside: np.ndarray) -> Components:
         """For a (K, K) generator in 1/s, and the (K,) mask of a level's states."""
         entering = equilibrium(generator)[~inside] @ generator[np.ix_(~inside, inside)]
         values, vectors = np.linalg.eig(generator[np.ix_(inside, inside)])

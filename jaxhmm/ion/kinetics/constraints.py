@@ -41,7 +41,7 @@ class Mechanism(NamedTuple):
         tied: Mapping[str, tuple[float, str]] | None = None,
         start: Mapping[str, float] | None = None,
         reversible: bool = True,
-    ) -> "Mechanism":
+    ) -> Mechanism:
         """The arguments are those of `fit_rates`."""
         unit, binds = np.eye(len(scheme.moves)), np.zeros(len(scheme.moves), bool)
         for moves in [binding] if isinstance(binding, str) else binding:

@@ -63,7 +63,7 @@ class Partition(eqx.Module):
     least: int = eqx.field(static=True)
 
     @classmethod
-    def of(cls, level: np.ndarray, least: int) -> "Partition":
+    def of(cls, level: np.ndarray, least: int) -> Partition:
         def rows(masks: np.ndarray) -> np.ndarray:
             ranks = np.arange(1, masks.sum(1).max() + 1)[:, None]
             return 1.0 * (masks[:, None] & (masks.cumsum(1)[:, None] == ranks))
@@ -71,7 +71,7 @@ class Partition(eqx.Module):
         inside = level == np.arange(level.max() + 1)[:, None]
         return cls(rows(inside), rows(~inside), least)
 
-    def table(self, generator: Array, tails: bool) -> "Table":
+    def table(self, generator: Array, tails: bool) -> Table:
         """For a (K, K) `generator` in rates per step, which is a sample or else an eighth of the dead time."""
         inside = self.own.sum(1)
         same = product("lk,lm->km", inside, inside)

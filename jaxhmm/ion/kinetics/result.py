@@ -47,7 +47,7 @@ class RecordFit(NamedTuple):
         dwells: Sequence[Dwells],
         closed: int | None,
         critical: float | None,
-    ) -> "RecordFit":
+    ) -> RecordFit:
         """Bursts are found if the `closed` level of a lone channel is given."""
         components, found = tuple(Components.of(generator, level == k) for k in range(len(dwells))), None
         if closed is not None and (critical := critical or bursts.critical_time(components[closed])):
@@ -86,7 +86,7 @@ class Rates(NamedTuple):
     converged: bool = True
 
     @classmethod
-    def of(cls, problem: Problem, found: Estimate, errors: np.ndarray, records: Sequence[RecordFit]) -> "Rates":
+    def of(cls, problem: Problem, found: Estimate, errors: np.ndarray, records: Sequence[RecordFit]) -> Rates:
         """`errors` are those of the log rates. A slight misfit widens them, and a clear one voids them."""
         mechanism, value, dwells = problem.mechanism, np.exp(found.logs), [x for fit in records for x in fit.dwells]
         widening = np.sqrt(max(x.excess for x in dwells)) if all(x.fits for x in dwells) else np.nan

@@ -19,7 +19,7 @@ class Scheme(NamedTuple):
     moves: np.ndarray  # (P, 2) source and target
 
     @classmethod
-    def parse(cls, text: str) -> "Scheme":
+    def parse(cls, text: str) -> Scheme:
         """Read a scheme such as "C1-C2-O, C2-C3". Its levels count from the closed one."""
         pairs = []
         for chain in text.upper().split(","):
@@ -60,7 +60,7 @@ class Scheme(NamedTuple):
         """The names of each move's source and target."""
         return tuple((self.names[i], self.names[j]) for i, j in self.moves)
 
-    def oriented(self, closed: int | None) -> "Scheme":
+    def oriented(self, closed: int | None) -> Scheme:
         """With its levels counted from the lowest current. If no level is known to be closed, they name the states."""
         if closed is None:
             return self._replace(names=tuple(f"L{k}" for k in self.level))

@@ -50,7 +50,7 @@ def guess(scheme: Scheme, channels: int, visits: Visits, orders: np.ndarray) -> 
     jumps, means, shares = visits.jumps(count), [], []
     for k, size in enumerate(np.bincount(scheme.level)):
         if channels == 1:
-            mean, share, _ = _mixture(visits.lengths(k), size)
+            mean, share, _ = _mixture(visits.lengths(k), int(size))
         else:
             time = sum((visits.lengths(n) + 1).sum() * (n if k else channels - n) for n in range(count))
             mean, share = (2 * time + 1) / (jumps.sum() + 1) * 4.0 ** (np.arange(size) - (size - 1) / 2), np.ones(size)

@@ -47,7 +47,7 @@ class Visits(NamedTuple):
     least: int = 0  # the steps that a visit must last, if they are to be modelled one by one
 
     @classmethod
-    def of_intervals(cls, record: Intervals, dead_time: float | None) -> "Visits":
+    def of_intervals(cls, record: Intervals, dead_time: float | None) -> Visits:
         """In continuous time. Without a `dead_time`, the briefest whole visit sets it."""
         every = _checked(record).resolved(0.0)
         step = _grid(every.duration[every.whole])
@@ -59,12 +59,12 @@ class Visits(NamedTuple):
         return every.resolved(float(max(dead_time, longest / RANGE)))
 
     @classmethod
-    def of_paths(cls, paths: Sequence[np.ndarray], step: float, least: int) -> "Visits":
+    def of_paths(cls, paths: Sequence[np.ndarray], step: float, least: int) -> Visits:
         """From the level at each `step` seconds, in unbroken stretches."""
         starts, lengths, level = map(np.concatenate, zip(*map(events.runs, paths), strict=True))
         return cls(level.astype(int), lengths * step, starts == 0, 0.0, step, least).resolved((least - 0.5) * step)
 
-    def resolved(self, dead_time: float) -> "Visits":
+    def resolved(self, dead_time: float) -> Visits:
         """With each briefer visit joined to the one before. Those at the start of a segment are dropped."""
         segment, seen = np.cumsum(self.first), self.duration > dead_time * (1 - ROUNDING)
         latest = np.maximum.accumulate(np.where(seen, np.arange(len(seen)), -1))
@@ -74,7 +74,7 @@ class Visits(NamedTuple):
         duration = np.add.reduceat(self.duration[kept], starts)
         return self._replace(level=level[starts], duration=duration, first=first[starts], dead_time=dead_time)
 
-    def only(self, kept: np.ndarray) -> "Visits":
+    def only(self, kept: np.ndarray) -> Visits:
         """The record, broken wherever visits are not `kept`."""
         first = self.first | ~np.roll(kept, 1)
         return self._replace(level=self.level[kept], duration=self.duration[kept], first=first[kept])

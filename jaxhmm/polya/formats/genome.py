@@ -74,7 +74,7 @@ class _Spool:
             return self.file.read(stop - start).decode()
 
 
-def _index(path: PathLike) -> "Faidx | None":
+def _index(path: PathLike) -> Faidx | None:
     """The index of an uncompressed file, unless it is older than the file or describes one of another size."""
     fai = f"{os.fspath(path)}.fai"
     if not os.path.isfile(path) or not os.path.isfile(fai) or os.path.getmtime(fai) < os.path.getmtime(path):
@@ -86,14 +86,14 @@ def _index(path: PathLike) -> "Faidx | None":
 
     try:
         index = Faidx(os.fspath(path), as_raw=True, build_index=False)
-    except (FastaIndexingError, ValueError):  # reading the file from its start needs no index
+    except FastaIndexingError, ValueError:  # reading the file from its start needs no index
         return None
     weakref.finalize(index, index.file.close)
     ends = (x.offset + x.rlen + (x.rlen - 1) // x.lenc * (x.lenb - x.lenc) for x in index.index.values() if x.rlen)
     return index if 0 <= os.path.getsize(path) - max(ends, default=0) <= len("\r\n\r\n") else None
 
 
-def _fetch(index: "Faidx", name: str, start: int, stop: int) -> str:
+def _fetch(index: Faidx, name: str, start: int, stop: int) -> str:
     text = bases.clean(index.fetch(name, start + 1, stop), f"{index.filename}: record {name!r}", start)
     if len(text) != stop - start:
         raise ValueError(f"{index.indexname} does not describe {index.filename}; remove it, or make it again")

@@ -4,18 +4,16 @@ import collections
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TypeVar
 
 from jaxhmm.polya.formats.genome import Contig
 from jaxhmm.polya.formats.sequences import Record
 
-Item = TypeVar("Item")
 Records = Iterable[Record | Contig]
 
 _PREFIX = re.compile(r"^(chr(om(osome)?)?_?)?0*(?=.)")
 
 
-def matched(records: Records, items: Mapping[str, list[Item]], what: str) -> Iterator[tuple[Contig, list[Item]]]:
+def matched[Item](records: Records, items: Mapping[str, list[Item]], what: str) -> Iterator[tuple[Contig, list[Item]]]:
     """The records that have items, in their own order, each with its items.
 
     A name that no record has goes to a record that differs from it only as `Chr1`, `chr01` and `1` do, if there is

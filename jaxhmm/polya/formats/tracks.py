@@ -61,7 +61,9 @@ def bigwig(path: PathLike, strand: str) -> Iterator[Writer]:
         def values() -> Iterator[zip]:
             for _ in counts:
                 names, positions, scores, ends = pickle.load(spool)
-                repeated = itertools.chain.from_iterable(map(itertools.repeat, names, np.diff([0, *ends]).tolist()))
+                repeated = itertools.chain.from_iterable(
+                    map(itertools.repeat, names, np.diff([0, *ends]).tolist(), strict=True)
+                )
                 yield zip(repeated, positions.tolist(), (positions + 1).tolist(), scores.tolist(), strict=True)
 
         yield write
