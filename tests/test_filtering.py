@@ -139,3 +139,14 @@ def test_transitions_that_vary(model, rng):
     )
     with pytest.raises(ValueError, match="T - 1 = 4 matrices, got 5"):
         by_time.log_prob(y[:5])
+
+
+def test_an_empty_first_chunk_does_not_settle_a_start_that_depends_on_covariates(rng):
+    logistic = jh.transitions.Logistic(rng.normal(size=(3, 3)), rng.normal(size=(3, 3, 1)))
+    model = random_model(rng, "hmm").replace(initial="stationary", transitions=logistic, final=None)
+    y, inputs = rng.normal(size=(2, 5)), rng.normal(size=(2, 5, 1))
+    state = model.filter(y, np.int32([5, 0]), inputs=inputs).state
+    found = model.filter(y, inputs=inputs, state=state).log_probs
+    np.testing.assert_allclose(found[1].sum(), model.log_prob(y[1], inputs=inputs[1]))
+    twice = model.filter(np.tile(y[0], 2), inputs=np.tile(inputs[0], (2, 1))).log_probs
+    np.testing.assert_allclose(found[0], twice[5:])

@@ -144,6 +144,8 @@ def evaluate(closed: Any, *arguments: np.ndarray, each: Callable[..., np.ndarray
             results = operands
             for gone, axis in enumerate(sorted(options["axes"])):
                 results = [each(functools.partial(_fold, REDUCTIONS[name]), *_rows(results[0], axis - gone))]
+        elif name == "unstack":
+            results = _rows(operands[0], options["axis"])
         elif name == "argmax":
             results = [each(_argmax, *_rows(operands[0], *options["axes"]))]
         elif name == "cumsum":

@@ -39,7 +39,7 @@ def fit_gradient[Fitted: Model](
     weights: Numbers | None = None,
     build: Callable[[Tree], Fitted] | None = None,
     penalty: Penalty | None = None,
-    optimizer: optax.GradientTransformation | None = None,
+    optimizer: "optax.GradientTransformation | None" = None,  # noqa: UP037 (so that `help` needs no optax)
     batch_size: int | None = None,
     key: Array | None = None,
     max_iterations: int = 1000,

@@ -20,6 +20,7 @@ class Batch(NamedTuple):
     lengths: Any = None  # (...,)
     past: Any = None  # (..., lags, *event) the observations before the first
     window: Any = None  # (..., D, K) where a filter goes on from
+    started: Any = None  # (...,) whether that filter has met any position
     serial: Any = None  # (...,) each sequence's place in the user's data, which seeds its draws
     weights: Any = None  # (...,) how many times each sequence counts in a fit
 

@@ -65,10 +65,12 @@ def resume(emissions: Emission, given: Any, state: Any) -> Any:
         raise TypeError(f"state must be the .state of an earlier filter, got {type(state).__name__}")
     batch = given.y.shape[: given.y.ndim - len(emissions.event_shape) - 1]
     checks.shape("state.window", state.window, (*batch, "R", emissions.num_states))
+    if state.started is not None:
+        checks.shape("state.started", state.started, batch)
     if emissions.lags:
         checks.shape("state.past", state.past, (*batch, emissions.lags, *emissions.event_shape))
-    window, past = jax.tree.map(lambda x: checks.numbers("state", x), tuple(state))
-    return given._replace(past=past, window=window)
+    window, past, started = jax.tree.map(lambda x: checks.numbers("state", x), tuple(state))
+    return given._replace(past=past, window=window, started=started)
 
 
 def is_list(emissions: Emission, y: Any) -> bool:

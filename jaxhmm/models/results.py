@@ -30,10 +30,12 @@ class FilterState(NamedTuple):
     Attributes:
         window: (..., R, K) the engine's state.
         past: (..., lags, *event) the last observations, if the emissions depend on them.
+        started: (...) whether there was any position yet, if the transitions vary. The start may depend on the first.
     """
 
     window: Array
     past: Array | None = None
+    started: Array | None = None
 
 
 class Counts(NamedTuple):

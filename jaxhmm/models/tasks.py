@@ -68,10 +68,16 @@ def present(model: Structure, operation: Operation[Any], found: Any) -> Any:
 
 def filter(backend: Backend, model: Structure, batch: Batch) -> Vouched[Filter[FilterState]]:
     given = lattice(model, batch, dynamics_for(model, batch), backend.defers, causal=True)
+    started = jnp.full(len(batch.y), batch.window is not None) if batch.started is None else batch.started
     if batch.window is not None:
-        given = given._replace(weights=given.weights._replace(window=batch.window))
-    found, exact = backend.run(Backend.filter, given)
-    return Filter(*found[:3], FilterState(found.state, with_lags(model.emissions, batch)[1])), exact
+        window = jnp.where(started[:, None, None], batch.window, given.weights.window)
+        given = given._replace(weights=given.weights._replace(window=window))
+    (*found, window), exact = backend.run(Backend.filter, given)
+    state = FilterState(window, with_lags(model.emissions, batch)[1])
+    if model.varying:
+        started |= True if batch.lengths is None else batch.lengths > 0
+        state = FilterState(jnp.where(started[:, None, None], window, 0), state.past, started)
+    return Filter._make([*found, state]), exact
 
 
 def smooth(backend: Backend, model: Structure, batch: Batch, lag: int) -> Vouched[Array]:

@@ -1,7 +1,7 @@
 """Gradient training of the site posterior, and of sites against controls."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -72,7 +72,7 @@ def _weights(start: Weights, point: Point) -> Weights:
 
 @jax.jit(static_argnums=0)
 def _step(
-    anchor: int, start: Weights, point: Point, state: optax.OptState, batch: Batch, shares: Array, pace: Array
+    anchor: int, start: Weights, point: Point, state: Any, batch: Batch, shares: Array, pace: Array
 ) -> tuple[Point, optax.OptState]:
     built, pull_back = jax.vjp(lambda x: (Scorer.build(_weights(start, x), anchor), x.calibration), point)
 
