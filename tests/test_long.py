@@ -59,7 +59,7 @@ def every_result(model, y, lengths, backend):
 
 @pytest.mark.parametrize("kind", ["hmm", pytest.param("hsmm", marks=pytest.mark.slow)])
 def test_a_cpu_vouches_for_its_spans_only_if_the_chain_forgets(kind, rng, monkeypatch):
-    monkeypatch.setattr(tuning, "cpu_overlap", lambda job: 64)
+    monkeypatch.setattr(tuning, "span_passes", lambda job: 3)
     base, lengths = random_model(rng, kind, final=[1.0, 0.5, 2.0]), np.int32([20_011, 9000])
     y = np.stack([draw(base, lengths[0], seed) for seed in range(2)])
     y[0, 1040:1060] = np.nan

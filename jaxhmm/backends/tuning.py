@@ -52,7 +52,6 @@ ROWS_PER_PASS = 8  # terms of a reduction that are added in one pass over memory
 WIDE_STATES, WIDE_ROWS = 32, 4  # from here on, a matrix library beats fused loops
 MOST_UNROLLED = 2000  # operations in a step of online EM that is rewritten entry by entry: about 3 states
 SCORED_AT_ONCE = 2**15  # scores whose derivative is taken together
-SPAN_PASSES = 3  # after which a chain is taken never to forget
 
 
 def lanes_for(batch: int, states: int, semi_markov: bool) -> int:
@@ -81,11 +80,15 @@ def forgetting(job: Job) -> int:
     return max(96, 8 * job.longest)
 
 
-def cpu_overlap(job: Job) -> int:
-    """By how much the LANES spans of each sequence overlap; or 0 if spans would gain nothing."""
+def span_passes(job: Job) -> int:
+    """How often the LANES spans of a sequence may be scanned before they must agree; or 0 if they gain too little.
+
+    Each pass lengthens the overlap by a span. Together they cost little more than the scan that they replace.
+    """
     again = LANES * forgetting(job) / max(job.length, 1)  # the share of the positions that are scanned twice
-    cheaper = job.rows * job.states * (1.1 + again) < min(_costs(job.rows, job.states, bool(job.longest)))
-    return forgetting(job) if cheaper and again <= 1 and job.longest * job.states <= LARGEST_WINDOW else 0
+    gain = min(_costs(job.rows, job.states, bool(job.longest))) / (job.rows * job.states * (1.1 + again))
+    suited = gain > 1.3 and again <= 1 and job.longest * job.states <= LARGEST_WINDOW
+    return min(round(2 * gain), 8) if suited else 0
 
 
 def stretch_span(job: Job) -> int:

@@ -8,12 +8,15 @@ import numpy as np
 from scipy import special
 
 import jaxhmm as jh
+from jaxhmm.backends.scan import Backend, Vouched
+from jaxhmm.engine.lattice import Lattice
 from jaxhmm.ion import events, starts
 from jaxhmm.ion.emission import Levels, previous
 from jaxhmm.ion.markov import SLOTS, equilibrium
+from jaxhmm.linear import product
+from jaxhmm.models import running, tasks
 
 SHORT = 2**19  # samples, beyond which that padding costs more than compiling
-WINDOW, MARGIN = 2**17, 2**12
 ITERATIONS = 4
 EDGE = 0.6  # rise times on either side of a transition, after which a step is within 2% of its end
 SKEWED = 0.85  # the spread on a level's far side, relative to its deviation, below which it is skewed
@@ -86,31 +89,21 @@ class Chain(NamedTuple):
 
     def log_prob(self, episodes: Sequence[np.ndarray]) -> float:
         """The log-likelihood of all the episodes."""
-        return sum(float(x.log_prob) for x in self._infer(self._model_for(episodes), episodes))
+        return sum(float(total) for total, _ in self._infer(episodes))
 
     def posterior(self, episodes: Sequence[np.ndarray]) -> np.ndarray:
-        """The (T, L) probabilities of the levels, with the episodes end to end.
+        """The (T, L) probabilities of the levels, with the episodes end to end."""
+        return np.concatenate([levels[:, : len(self.mean)] for _, levels in self._infer(episodes)])
 
-        A long episode goes in windows that overlap by far more than the chain remembers, which bounds the memory.
-        """
-        members, step = self.members.astype(np.float32), WINDOW - 2 * MARGIN
+    def _infer(self, episodes: Sequence[np.ndarray]) -> list[tuple[np.ndarray, np.ndarray]]:
+        """The states are summed inside the library's pieces, so a long episode never holds a posterior for each."""
         model = self._model_for(episodes)
-        whole = iter(self._infer(model, [y for y in episodes if len(y) <= SHORT]))
-        parts = []
-        for y in episodes:
-            if len(y) <= SHORT:
-                parts.append(next(whole).states[:, : len(members)] @ members)
-                continue
-            for start in range(0, len(y), step):
-                first = int(np.clip(start - MARGIN, 0, len(y) - WINDOW))
-                states = self._infer(model, [y[first : first + WINDOW]])[0].states
-                parts.append(states[start - first : start - first + step, : len(members)] @ members)
-        return np.concatenate(parts)
-
-    @staticmethod
-    def _infer(model: jh.HMM, episodes: Sequence[np.ndarray]) -> list[jh.Posterior]:
+        levels = model.num_states if sum(map(len, episodes)) <= SHORT else len(self.mean)  # so that shapes are shared
+        members = np.zeros((model.num_states, levels), np.float32)
+        members[: len(self.level), : len(self.mean)] = self.members
         episodes = [y.astype(model.initial.dtype) for y in episodes]
-        return model.posterior(episodes, inputs=[previous(y) for y in episodes], backend=backend())
+        given = model.read(episodes, inputs=[previous(y) for y in episodes])
+        return running.run(tasks.infer, model, given, backend(), jax.tree_util.Partial(_by_level, members))
 
     def expected(self, episodes: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         """The (T,) expected current and most probable level, with the episodes end to end."""
@@ -210,6 +203,12 @@ class Chain(NamedTuple):
             if (found := simpler.log_prob(episodes)) > log_prob - price:
                 chain, log_prob = simpler, found
         return chain
+
+
+def _by_level(members: jax.Array, backend: Backend, lattice: Lattice) -> Vouched[tuple[jax.Array, jax.Array]]:
+    found, exact = backend.posterior(lattice)
+    assert found.states is not None
+    return (found.log_prob, product("btk,kl->btl", found.states, members.astype(found.states.dtype))), exact
 
 
 def backend() -> Literal["cpu", "auto"]:

@@ -118,13 +118,12 @@ def test_the_excerpt_of_a_long_recording_holds_its_rare_extremes(rng):
     assert (len(chosen), chosen.min(), chosen.max()) == (16 * levels.PIECE, -8, 8)
 
 
-def test_windows_of_a_long_episode_join_up(monkeypatch):
-    y, moves = simulate(noise=0.8).current, np.array([[0.98, 0.02], [0.04, 0.96]])
-    model = chain.Chain(np.arange(2.0), np.full(2, 0.8), np.zeros(2), 0.01, 1.0, np.arange(2), moves)
-    whole = model.posterior([y])
-    for name, value in {"SHORT": 10_000, "WINDOW": 3000, "MARGIN": 300}.items():
-        monkeypatch.setattr(chain, name, value)
-    np.testing.assert_allclose(model.posterior([y]), whole, atol=1e-5)
+@pytest.mark.slow
+def test_a_long_episode_remembers_what_no_overlap_would_hold():
+    """Only its first samples say at which level the channel is stuck."""
+    y = np.append(np.ones(20), np.full(chain.SHORT + 1000, 0.5))
+    model = chain.Chain(np.arange(2.0), np.full(2, 0.5), np.zeros(2), 0.0, 1.0, np.arange(2), np.eye(2))
+    assert model.posterior([y])[:, 1].min() > 0.999
 
 
 def test_dead_time_and_choice_of_the_closed_level(untidy):

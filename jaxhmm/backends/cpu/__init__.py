@@ -49,7 +49,7 @@ class Cpu(Backend):
         size, semi_markov = job.numbers, bool(job.longest)
         threads = max(1, min(workers, job.rows * size * (4 if semi_markov else 1) // tuning.SMALLEST_PIECE))
         lanes = tuning.lanes_for(share := -(-job.rows // threads), job.states, semi_markov)
-        if lanes * size > tuning.LANES * tuning.CPU_PIECE or tuning.cpu_overlap(job._replace(rows=share)):
+        if lanes * size > tuning.LANES * tuning.CPU_PIECE or tuning.span_passes(job._replace(rows=share)):
             lanes = 1
         tiles = -(-job.rows // lanes)
         pieces = threads * -(-job.rows * size // (threads * tuning.CPU_PIECE * (1 if job.traces else 4)))
@@ -95,8 +95,9 @@ class Cpu(Backend):
         return self._tiles(lattice)(functools.partial(likelihood.run, depth, linear), given)
 
     def _tiles(self, lattice: Lattice) -> Tiles:
-        overlap = tuning.cpu_overlap(Job.of(lattice)) if self.hopeful else 0
-        return functools.partial(over_tiles, lengths=lattice.lengths, spans=Spans(overlap) if overlap else None)
+        job = Job.of(lattice)
+        spans = Spans(tuning.forgetting(job), passes) if self.hopeful and (passes := tuning.span_passes(job)) else None
+        return functools.partial(over_tiles, lengths=lattice.lengths, spans=spans)
 
     def _rescales(self, lattice: Lattice) -> bool:
         """The proof that plain weights are exact covers neither varying transitions nor scored ends."""
@@ -128,7 +129,7 @@ class Stretch(Cpu):
 
     def _tiles(self, lattice: Lattice) -> Tiles:
         overlap = 2 * tuning.forgetting(Job.of(lattice))
-        return functools.partial(over_tiles, lengths=lattice.lengths, spans=Spans(overlap, self.last))
+        return functools.partial(over_tiles, lengths=lattice.lengths, spans=Spans(overlap, 1, self.last))
 
 
 def _path(found: Decoded, total: Array) -> Viterbi:

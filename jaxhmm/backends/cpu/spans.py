@@ -1,6 +1,7 @@
 """Sweeps whose lanes are the consecutive spans of one long sequence. `backends.spans` says why that is exact."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +12,7 @@ from jax import Array, lax
 from jaxhmm.backends.cpu.fused import FusedLoops
 from jaxhmm.backends.cpu.problem import Tables
 from jaxhmm.backends.spans import agree
-from jaxhmm.backends.tuning import LANES, SPAN_PASSES
+from jaxhmm.backends.tuning import LANES
 from jaxhmm.engine.compensated import Sum
 
 
@@ -25,11 +26,13 @@ class Spans(FusedLoops):
 
     Attributes:
         overlap: The positions at the end of each span from which the next one's first carry is guessed.
+        passes: The most scans of the whole spans, each of which starts from where the last one ended.
         last: Whether a stretch is its sequence's last. None if the tile is a whole sequence.
         joined: Whether the spans of all the sweeps so far agreed.
     """
 
     overlap: int
+    passes: int
     last: Any = None
     joined: Array | bool = True
 
@@ -48,8 +51,7 @@ class Spans(FusedLoops):
     def sweep(self, chunk: Callable[..., Any], carry: Any, xs: Any, reverse: bool = False, one: float = 1.0) -> Any:
         """The overlaps first, from equal weights. Then whole passes, until each span ends where the next began."""
         count, blocks, width = jax.tree.leaves(xs)[0].shape[:3]
-        skipped, passes = max(count - -(-self.overlap // (blocks * width)), 0), SPAN_PASSES if self.last is None else 1
-
+        skipped = max(count - math.ceil(self.overlap / (blocks * width)), 0)
         assert skipped or self.last is None  # a stretch's guesses must not see where it begins or ends
 
         def flat(x: Any) -> Any:
@@ -70,7 +72,7 @@ class Spans(FusedLoops):
 
         run, blank = self.resumable(chunk, carry, xs, reverse)
         start = jnp.int32(0), False, jax.tree.map(flat, carry, is_leaf=_is_sum), carry, blank()
-        _, agreed, _, end, ys = lax.while_loop(lambda x: ~x[1] & (x[0] <= passes), one_pass, start)
+        _, agreed, _, end, ys = lax.while_loop(lambda x: ~x[1] & (x[0] <= self.passes), one_pass, start)
         self.joined &= agreed
         return jax.tree.map(self._pooled, end, is_leaf=_is_sum), ys
 
