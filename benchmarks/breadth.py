@@ -18,15 +18,6 @@ def between(rng: np.random.Generator, low: float, high: float) -> int:
     return round(np.exp(rng.uniform(np.log(low), np.log(high))))
 
 
-def structured(model: jh.HMM | jh.HSMM, structure: str, rng: np.random.Generator) -> jh.HMM | jh.HSMM:
-    states = model.num_states
-    ring = np.roll(np.eye(states), 1, 1)
-    masks = {"dense": 1, "sparse": ring + (rng.random((states, states)) < 3 / states), "left to right": np.triu(ring)}
-    moves = np.asarray(model.transitions) * ((masks[structure] + np.eye(states)) > 0)
-    moves[-1, -1] += not moves[-1].any()
-    return model.replace(transitions=jax.numpy.asarray(moves / moves.sum(1, keepdims=True)))
-
-
 def semi_markov(table: Table, model: jh.HSMM, y: jax.Array, case: str) -> None:
     forward = measure(functools.partial(jax.jit(textbook.log_prob), model, y))
     backward = measure(functools.partial(jax.jit(jax.grad(lambda *x: textbook.log_prob(*x).sum())), model, y))
@@ -70,7 +61,7 @@ def main() -> None:
         case = f"{shape}, {structure}, {apart} sd" + ", float64" * wide
         with jax.enable_x64(wide):
             model = workloads.hsmm(states, longest, apart) if longest else workloads.hmm(states, apart)
-            model = structured(model, structure, rng)
+            model = workloads.structured(model, structure, rng)
             y = workloads.observations(model, *shape[:2])
             semi_markov(table, model, y, case) if longest else hmm.compare(table, model, y, case, WORKS)
         jax.clear_caches()

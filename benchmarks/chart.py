@@ -10,20 +10,12 @@ PAGE = Path(__file__).parents[1] / "docs/performance.md"
 
 if __name__ == "__main__":
     lines = itertools.dropwhile(lambda line: not line.startswith("| Work"), PAGE.read_text().splitlines())
-    header, _, *rows = (
-        [cell.strip(" *") for cell in line.replace("`", "").split("|")[1:-1]]
-        for line in itertools.takewhile(bool, lines)
+    _, _, *rows = (
+        [cell.strip() for cell in line.replace("`", "").split("|")[1:-1]] for line in itertools.takewhile(bool, lines)
     )
     _, ax = plt.subplots(figsize=(8, 0.3 * len(rows) + 1), layout="constrained")
-    for column, style in zip(
-        range(2, 5), ({"marker": "|", "color": "k", "s": 150}, {"marker": "o"}, {"marker": "x"}), strict=True
-    ):
-        ax.scatter(
-            [float(row[column].partition(" ")[0] or "nan") for row in rows],
-            np.arange(len(rows)),
-            label=header[column],
-            **style,
-        )
+    for column, label, marker in ((2, "geometric mean", "o"), (3, "worst case", "x")):
+        ax.scatter([float(row[column] or "nan") for row in rows], np.arange(len(rows)), label=label, marker=marker)
     ax.axvline(1, color="0.7", zorder=0)
     ax.set_yticks(range(len(rows)), [f"{row[0]}, against {row[1]}" for row in rows])
     ax.set(xscale="log", xlabel="times faster, on 2 CPU cores", ylim=(len(rows) - 0.5, -0.5))

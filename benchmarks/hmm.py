@@ -8,7 +8,7 @@ from benchmarks import peers, workloads
 from benchmarks.timing import Table, measure
 
 SHAPES = [(1024, 1000, 4), (256, 1000, 16), (64, 1000, 128), (1, 10**6, 4)]
-WORKS = ["log_prob", "posterior", "jit(grad)", "viterbi", "EM step"]
+WORKS = ["log_prob", "posterior", "filter", "jit(grad)", "viterbi", "EM step"]
 ITERATIONS = 10
 HOPELESS = 2e8  # B T K^2 beyond which hmmlearn's scalar loops are timed on part of the batch, and scaled up
 
@@ -44,10 +44,12 @@ def compare(table: Table, model: jh.HMM, y: jax.Array, case: str, works: list[st
         table.add(work, case, timing.per(ITERATIONS) if work == "EM step" else timing, seconds, best_only=True)
 
 
-def main(apart: tuple[float, ...] = (1, 10)) -> None:
-    table = Table("HMM, (B, T, K)")
-    for shape in SHAPES:
-        for gap in apart:
-            model = workloads.hmm(shape[2], gap)
-            compare(table, model, workloads.observations(model, *shape[:2]), f"{shape}, {gap:g} sd", WORKS)
-    table.summarise()
+def main() -> None:
+    for zeros in (False, True):
+        table = Table("HMM, (B, T, K)" + ", with zeros in the transitions" * zeros)
+        for shape in SHAPES:
+            for gap in (1, 10):
+                model = workloads.hmm(shape[2], gap)
+                model = workloads.structured(model, "sparse", np.random.default_rng(0)) if zeros else model
+                compare(table, model, workloads.observations(model, *shape[:2]), f"{shape}, {gap} sd", WORKS)
+        table.summarise()

@@ -32,6 +32,15 @@ def hmm(states: int, apart: float) -> jh.HMM:
     return jh.HMM(np.full(states, 1 / states), 0.9 * np.eye(states) + 0.1 * moves, _levels(states, apart))
 
 
+def structured(model: jh.HMM | jh.HSMM, structure: str, rng: np.random.Generator) -> jh.HMM | jh.HSMM:
+    states = model.num_states
+    ring = np.roll(np.eye(states), 1, 1)
+    masks = {"dense": 1, "sparse": ring + (rng.random((states, states)) < 3 / states), "left to right": np.triu(ring)}
+    moves = np.asarray(model.transitions) * ((masks[structure] + np.eye(states)) > 0)
+    moves[-1, -1] += not moves[-1].any()
+    return model.replace(transitions=jax.numpy.asarray(moves / moves.sum(1, keepdims=True)))
+
+
 def observations(model: jh.HMM | jh.HSMM, batch: int, length: int) -> jax.Array:
     return jax.vmap(lambda key: model.sample(key, length).observations)(jax.random.split(jax.random.key(0), batch))
 

@@ -92,6 +92,7 @@ def test_gradients_are_finite_differences_of_enumeration(kind, backend, rng):
         assert slope == pytest.approx((enumerated(direction, 1e-6) - enumerated(direction, -1e-6)) / 2e-6, rel=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["cpu", "gpu"])
 @pytest.mark.parametrize("variant", ["hmm", "hmm with zeros", "hsmm", "stationary", "covariates"])
 def test_filters_and_draws_are_those_of_the_plain_scan(variant, backend, rng):
@@ -111,6 +112,7 @@ def test_filters_and_draws_are_those_of_the_plain_scan(variant, backend, rng):
     assert_trees_close(results(inputs=inputs, backend=backend), results(inputs=inputs, backend="scan"), atol=1e-10)
 
 
+@pytest.mark.slow
 @every_kind
 def test_the_plain_scan_replays_what_it_cannot_store(kind, rng, monkeypatch):
     model, y = model_of(rng, kind), rng.normal(1, 1, 150)
@@ -156,6 +158,7 @@ def test_the_choice_follows_the_size_the_device_and_the_work_done():
         build("hmm", [1], [[1]], E.Poisson([1.0])).log_prob([1], backend="tpu")
 
 
+@pytest.mark.slow
 def test_a_small_analysis_shares_its_programs(float32, compilations, rng):
     def analyse(length, states):
         y = rng.normal(3.0 * (np.arange(length) // 10 % states))

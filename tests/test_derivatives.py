@@ -13,6 +13,7 @@ from tests.builders import KINDS, assert_trees_close, random_model
 RING = np.array([[0.4, 0.6, 0], [0, 0.3, 0.7], [0.5, 0, 0.5]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_gradient_and_hessian_on_a_ring(kind, rng):
     emissions = jh.emissions.Categorical([[0.5, 0.5, 0], [0.2, 0.3, 0.5], [0, 0.4, 0.6]])

@@ -17,6 +17,7 @@ from jaxhmm.models.data import Batch
 from tests.builders import FAMILIES, KINDS, E, e_step, random_model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("processes", [1, 2])
 def test_a_sharded_batch_gives_the_results_of_one_device(processes):
     with socket.create_server(("127.0.0.1", 0)) as server:
@@ -33,6 +34,7 @@ def test_a_sharded_batch_gives_the_results_of_one_device(processes):
             process.kill()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_cuda_programs_have_full_precision_and_no_callbacks(kind, float32, rng):
     parts = E.Product([FAMILIES[name]() for name in ("MultivariateGaussian", "Multinomial", "Regression")])

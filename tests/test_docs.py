@@ -17,7 +17,6 @@ from jaxhmm.sklearn import HMMEstimator
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
-SLOW = {"6_tables", "covariates", "migrating", "parametrisations", "tables"}
 METHODS = [
     "log_prob",
     "posterior",
@@ -42,7 +41,7 @@ def blocks(path):
 
 
 def case(path):
-    return pytest.param(path, id=path.stem, marks=[pytest.mark.slow] if path.stem in SLOW else [])
+    return pytest.param(path, id=path.stem, marks=[pytest.mark.slow] if path.stem != "README" else [])
 
 
 @pytest.mark.parametrize("path", [case(x) for x in (*filter(blocks, PAGES), *sorted(ROOT.glob("notebooks/*.ipynb")))])
@@ -91,7 +90,8 @@ def ion_callables():
     return [*filter(inspect.isfunction, values), jh.ion.Intervals, jh.ion.Levels]
 
 
-@pytest.mark.parametrize("callables", [public_callables, pytest.param(ion_callables, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("callables", [public_callables, ion_callables])
 def test_every_public_callable_has_an_example_that_runs(callables, float32, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     plt.switch_backend("agg")

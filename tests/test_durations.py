@@ -100,6 +100,7 @@ def test_mass_beyond_the_longest_duration_is_carried_by_the_tail():
     assert model.log_prob(np.zeros(100)) == pytest.approx(99 * np.log(40 / 41))
 
 
+@pytest.mark.slow
 def test_censored_segments_enter_the_m_step():
     """Sequences are little longer than a segment, so taking their last ones as complete would bias the law."""
     emissions = jh.emissions.Gaussian([0.0, 4.0], 1.0)

@@ -117,6 +117,7 @@ def test_a_stationary_start_is_the_limit_of_a_long_run(model, rng):
         np.testing.assert_allclose(np.bincount(first[:, t], minlength=3) / len(keys), late.states[200], atol=0.02)
 
 
+@pytest.mark.slow
 def test_transitions_that_vary(model, rng):
     y, inputs = rng.normal(1, 1, 6), rng.normal(size=(6, 2))
     if isinstance(model, jh.HSMM):

@@ -63,12 +63,14 @@ def test_lists_and_batches_give_the_same_fit(start, y, best):
         jh.Batches(iter(y))
 
 
+@pytest.mark.slow
 def test_minibatches(start, y, best):
     for data, size in ((y, 4), (jh.Batches(np.split(y, 2)), None)):
         fit = jh.fit_gradient(start, data, batch_size=size, max_iterations=150)
         assert fit.log_probs.max() == pytest.approx(best.log_probs[-1], abs=0.1)
 
 
+@pytest.mark.slow
 def test_a_prior_is_imagined_data(start, y):
     prior = jh.Prior(
         initial=2, transitions=[[50, 0], [0, 300]], observations=[-4.0, 1.0], weights=[[100, 0], [100, 20]]
@@ -93,6 +95,7 @@ def test_restarts_run_as_one_batch(start, y, best):
     assert alone[1].collapsed.tolist() == [False, True]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["Categorical", "GaussianMixture", "Autoregressive", "Product"])
 def test_automatic_starts_find_the_truth(name):
     truth = sticky(FAMILIES[name]())
@@ -117,6 +120,7 @@ def test_automatic_starts_ignore_units_and_heed_labels(y):
     assert np.diff(jh.initialize(KEY, y, states=2, allowed=labels).emissions.mean) < -2
 
 
+@pytest.mark.slow
 def test_automatic_start_of_an_hsmm():
     truth = jh.HSMM(
         [0.5, 0.5], 1 - np.eye(2), jh.durations.Poisson([4.0, 12.0], 30), E.Gaussian([0.0, 2.0], [1.0, 1.0])
@@ -126,6 +130,7 @@ def test_automatic_start_of_an_hsmm():
     np.testing.assert_allclose(fit.model.durations.rate, [4, 12], rtol=0.1)
 
 
+@pytest.mark.slow
 def test_covariates_in_awkward_units(float32, rng):
     """Years drive both the transitions and the emissions, which are in amperes."""
     years = 2000 + rng.uniform(-1, 1, (4096, 1))
@@ -144,6 +149,7 @@ def test_covariates_in_awkward_units(float32, rng):
         assert fit.model.log_prob(y, inputs=years) == pytest.approx(fits[0].log_probs[-1], abs=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_stationary_em_on_many_short_sequences(kind):
     truth = dataclasses.replace(two_levels(kind), initial="stationary")

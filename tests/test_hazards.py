@@ -99,6 +99,7 @@ def test_the_shortest_sequences_and_absorbing_ends(kind, tolerance):
         assert model.log_prob(np.ones(5)) == pytest.approx(expected.log_prob, rel=tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fitter", FITTERS)
 def test_units_offsets_zeros_and_frozen_values(kind, fitter, tolerance):
     y, fits = draw(two_levels(kind), 64), []
@@ -143,6 +144,7 @@ def test_a_falling_likelihood_is_reported(kind, rng):
     assert "fell" in fit.message
 
 
+@pytest.mark.slow
 def test_few_compilations(kind, compilations, rng):
     model = two_levels(kind)
     for fitter in FITTERS.values():
@@ -159,6 +161,7 @@ def test_few_compilations(kind, compilations, rng):
     )
 
 
+@pytest.mark.slow
 def test_many_states_need_no_array_of_pairs(kind, float32, rng):
     model, y = random_model(rng, kind, states=500, longest=100), jnp.zeros((1, 60_000))
     memory = jax.jit(e_step).lower(model, Batch(y)).compile().memory_analysis()

@@ -43,6 +43,7 @@ def test_data_that_the_model_did_not_make(seed, zeros):
     oracles.assert_inference(model, np.repeat(rng.uniform(0, 160, 6), 20), 1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_layout_gives_the_same(kind, rng):
     model = random_model(rng, kind, longest=9, zeros=0.3, empty=True, tail=True, apart=20.0)
@@ -83,6 +84,7 @@ def test_matches_mhsmm():
     np.testing.assert_array_equal(best.path, reference["viterbi_path"])
 
 
+@pytest.mark.slow
 def test_scores_at_segment_ends(rng):
     model = random_model(rng, "hsmm", empty=True, tail=True)
     scores, end_scores = rng.normal(size=(2, 6, 3))
@@ -96,6 +98,7 @@ def test_scores_at_segment_ends(rng):
     np.testing.assert_allclose(best.log_prob, expected.best)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_different_transition_matrix_at_each_step(kind, rng):
     model, moves, scores = random_model(rng, kind), laws(rng, (5, 3, 3), 0.2), rng.normal(size=(6, 3))
@@ -147,6 +150,7 @@ def test_rare_moves_on_either_side_of_the_linear_scan(rare, tolerance, rng):
     )
 
 
+@pytest.mark.slow
 def test_many_states_in_a_batch(rng):
     model = random_model(rng, "hmm", states=33, apart=0.3, final=laws(rng, 33, 0.5))
     y, lengths = rng.normal(5, 3, (8, 70)), np.array([70, 0, 1, 41, 70, 70, 70, 70])
@@ -169,6 +173,7 @@ def test_many_states_in_a_batch(rng):
     np.testing.assert_allclose(slope.final * model.final, sum(x.states[-1] for x in expected), atol=1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.optimised
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_million_steps_in_float32(kind):

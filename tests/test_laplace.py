@@ -17,6 +17,7 @@ def one_way(p):
     return jh.HMM([1.0], [[1.0]], jh.emissions.Regression(p["mean"], p["levels"], 4.0))
 
 
+@pytest.mark.slow
 def test_a_linear_model_gets_its_restricted_likelihood(rng):
     """With a known noise, the groups' means are a normal sample of variance v + noise / SIZE."""
     y = rng.normal(rng.normal(50, 3, (GROUPS, 1)), 2, (GROUPS, SIZE))
@@ -50,6 +51,7 @@ def test_groups_that_do_not_differ_have_a_variance_of_zero(rng):
     assert upper == pytest.approx(4 / SIZE * np.expm1(stats.chi2.ppf(0.95, 1) / (GROUPS - 1)), rel=0.01)
 
 
+@pytest.mark.slow
 def test_a_random_effect_and_a_smooth_in_a_hidden_chain_are_recovered(rng):
     animals, length, deviation = 12, 250, 0.7
     hour = np.tile(np.arange(length) % 24.0, (animals, 1))

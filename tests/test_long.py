@@ -57,7 +57,8 @@ def every_result(model, y, lengths, backend):
     return *found, model.filter(y, **options), model.sample_path(jax.random.key(0), y, **options)
 
 
-@pytest.mark.parametrize("kind", ["hmm", pytest.param("hsmm", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["hmm", "hsmm"])
 def test_a_cpu_vouches_for_its_spans_only_if_the_chain_forgets(kind, rng, monkeypatch):
     monkeypatch.setattr(tuning, "span_passes", lambda job: 3)
     base, lengths = random_model(rng, kind, final=[1.0, 0.5, 2.0]), np.int32([20_011, 9000])

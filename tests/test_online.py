@@ -31,6 +31,7 @@ def test_matches_the_published_matlab():
         )
 
 
+@pytest.mark.slow
 def test_the_standard_experiment(float32):
     """Medians and interquartile ranges of q11, q22, mu2 and v over 100 streams, against those of a NumPy port."""
     start, truth = jax.tree.map(lambda x: np.asarray(x, np.float32), (START, TRUTH))
@@ -56,6 +57,7 @@ def test_the_standard_experiment(float32):
         assert (abs(high - low - spread) < 0.5 * spread + 5e-4).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_without_an_m_step_it_is_the_batch_e_step(kind, rng):
     model = random_model(rng, kind, longest=3, zeros=0.2, empty=True, tail=True)
@@ -70,6 +72,7 @@ def test_without_an_m_step_it_is_the_batch_e_step(kind, rng):
     np.testing.assert_allclose(found.log_probs.sum(), log_prob[0])
 
 
+@pytest.mark.slow
 def test_an_hsmm_learns_its_durations(float32):
     law = np.array([[0, 0.0, 0.1, 0.5, 0.1, 0.0, 0.3], [0, 0.1, 0.1, 0.1, 0.2, 0.4, 0.1]])
     truth = jh.HSMM([0.5, 0.5], 1 - np.eye(2), jh.durations.Table(law), E.Gaussian([0.0, 2.0], [1.0, 1.0]))
@@ -82,6 +85,7 @@ def test_an_hsmm_learns_its_durations(float32):
     assert_trees_close(fit.model, truth, atol=0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["Categorical", "Product", "GaussianMixture", "Autoregressive"])
 def test_other_families_and_a_stationary_start(name):
     truth = dataclasses.replace(sticky(FAMILIES[name]()), initial="stationary")
@@ -93,6 +97,7 @@ def test_other_families_and_a_stationary_start(name):
     assert_trees_close(fit.model, truth, rtol=0.1, atol=0.06)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"block": 16}])
 def test_chunks_and_files_make_no_difference(options, tmp_path):
     start = sticky(E.Autoregressive([0.0, 1.0], [[0.1], [0.0]], 1.0)) if options else START
@@ -108,6 +113,7 @@ def test_chunks_and_files_make_no_difference(options, tmp_path):
     np.testing.assert_allclose(np.concatenate([part.filter for part in parts], 1), expected.filter, atol=1e-11)
 
 
+@pytest.mark.slow
 def test_blocks_learn_many_states(rng):
     truth = random_model(rng, "hmm", states=12, apart=5.0)
     start = jh.HMM(truth.initial, np.full((12, 12), 1 / 12), E.Gaussian(truth.emissions.mean + 0.5, np.full(12, 2.0)))
@@ -124,6 +130,7 @@ def test_a_constant_step_size_tracks_a_change():
     np.testing.assert_allclose(fit.history.emissions.mean[:, 1], [4, 6], atol=0.2)
 
 
+@pytest.mark.slow
 def test_it_is_differentiable_by_its_start_and_its_step_sizes():
     y = draw(TRUTH, 64)
 
@@ -145,6 +152,7 @@ def test_a_closure_far_longer_than_its_memory(tolerance, rng):
     assert fit.unvisited.tolist() == [False, True]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("taken", [2**24, 2**31 - 100, 2**33])
 def test_very_long_streams_in_float32(taken, float32):
     truth = two_levels("hmm")
@@ -174,6 +182,7 @@ def test_one_pass_over_a_real_amplifier(float32, data_folder):
     assert np.mean(scores) >= 0.99
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("stay", "apart"), [(2, 3.0), (50, 3.0), (1500, 3.0), (1500, 1.5)])
 def test_stays_of_any_length_agree_with_batch_em(stay, apart, float32, rng):
     visits = 120_000 // stay

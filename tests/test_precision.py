@@ -23,6 +23,7 @@ def stays(model):
     return np.sort(1 / (1 - np.diag(model.transitions)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_an_offset_changes_no_result(kind, y, tmp_path):
     near, far = two_levels(kind), two_levels(kind, (OFFSET, OFFSET + 3))
@@ -81,6 +82,7 @@ def test_times_as_covariates_of_the_transitions(y):
     assert far.model.log_prob(y, inputs=seconds + OFFSET) == pytest.approx(near.log_probs[-1], abs=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["MultivariateGaussian", "DiagonalGaussian", "Autoregressive"])
 def test_em_never_falls_with_a_redundant_column(family, y):
     kind = getattr(E, family)
@@ -101,6 +103,7 @@ def test_em_never_falls_from_a_start_below_the_floor(y):
     assert np.diff(fit.log_probs).min() > -1e-6
 
 
+@pytest.mark.slow
 @pytest.mark.optimised
 def test_converged_means_that_little_is_left():
     """The states barely differ, so that float32 cannot resolve the likelihood's slope."""

@@ -38,6 +38,7 @@ def test_fetal_lamb(data_folder):
     np.testing.assert_allclose(errors, [0.040164, 1.021312, 0.010636, 0.184686], rtol=0.01)
 
 
+@pytest.mark.slow
 def test_muskox(data_folder):
     """The durations' shapes were not published, so they are taken from the fit."""
     y = np.genfromtxt(data_folder / "classic/muskox_step.csv", skip_header=1, max_rows=1000)

@@ -60,6 +60,7 @@ def test_a_proven_result_is_exact(states, semi_markov, rng):
     assert 0.2 < np.mean(proven) < 0.98
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_traced_call_falls_back_as_an_eager_one_does(kind, float32):
     model = build(kind, [0.5, 0.5], np.eye(2), E.Gaussian([0.0, 10.0], [1.0, 1.0]))
@@ -71,6 +72,7 @@ def test_a_traced_call_falls_back_as_an_eager_one_does(kind, float32):
         np.testing.assert_allclose(found, expected, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_traced_batch_goes_through_in_pieces(rng, monkeypatch):
     model = random_model(rng, "hmm")
     y, lengths = np.stack([draw(model, 50, seed) for seed in range(7)]), rng.integers(0, 51, 7)
@@ -95,6 +97,7 @@ def test_padding_is_not_scored_as_an_observation(states, rng):
     np.testing.assert_allclose(found.states[1], np.pad(expected.states, ((0, 3), (0, 0))), atol=1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", [jax.disable_jit, lambda: jax.debug_nans(True), jax.checking_leaks])
 def test_debugging_modes_see_no_fault_in_a_retry(mode, float32):
     model, y = jh.HMM([0.5, 0.5], np.eye(2), E.Gaussian([0.0, 30.0], [1.0, 1.0])), np.array([[0.0, 30, 30]])

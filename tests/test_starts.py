@@ -43,6 +43,7 @@ def test_restarts_differ_and_either_fitter_takes_them():
     assert fit.model.log_prob(y) == pytest.approx(fit.restarts[2], abs=0.01)
 
 
+@pytest.mark.slow
 def test_a_start_rules_out_only_what_its_template_does(rng):
     y = rng.integers(2, size=150_000)
     y[17_000] = 2  # between the stretches that are raced on
@@ -53,6 +54,7 @@ def test_a_start_rules_out_only_what_its_template_does(rng):
     assert np.isfinite(jh.initialize(KEY, ones, states=2, emissions=E.Bernoulli).log_prob(ones))
 
 
+@pytest.mark.slow
 def test_max_duration_follows_the_data_and_grows_if_pressed(rng):
     y = rng.normal(4.0 * np.repeat(np.arange(40) % 2, rng.poisson(60, 40) + 1))
     start = jh.initialize(KEY, y, states=2, durations=D.Poisson)

@@ -88,6 +88,7 @@ def test_save_refuses_what_load_would(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_damaged_entry_of_the_commands_cache_is_replaced(tmp_path):
     program = "from jaxhmm.cli import main; main.callback(); import jax; jax.jit(abs)(1.0)"
     settings = {k: v for k, v in os.environ.items() if "CACHE" not in k} | {"XDG_CACHE_HOME": str(tmp_path)}
@@ -110,6 +111,7 @@ def test_the_callers_settings_reach_the_workers(name):
             assert list(threads.in_threads(lambda _: getattr(jax.config, f"jax_{name}"), range(3))) == [value] * 3
 
 
+@pytest.mark.slow
 def test_no_program_has_a_batched_call_to_lapack(rng):
     """Two of those at once can hang XLA's pool of threads. Those of `vmap` count too."""
     model = sticky(FAMILIES["Autoregressive"]())

@@ -135,6 +135,7 @@ def test_forecasts_go_on_from_the_last_observations(family, y, expected):
     np.testing.assert_allclose(model.forecast_observations(KEY, state, 3, samples=2), [expected] * 2, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_reordering_renames_the_states(rng):
     e, d, order = jh.emissions, jh.durations, [2, 0, 1]
     emissions = e.Product(

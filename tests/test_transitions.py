@@ -51,6 +51,7 @@ def test_rates_take_a_generator_and_refuse_what_is_negative():
         model.log_prob([0.0, 1.0], inputs=[1, 1])
 
 
+@pytest.mark.slow
 def test_em_and_gradient_ascent_agree_on_rates(rng, tmp_path):
     times, truth = rng.exponential(size=LENGTH), jh.HMM(UNIFORM, Rates(RATES), LEVELS)
     y = truth.sample(jax.random.key(0), LENGTH, inputs=times).observations
@@ -78,6 +79,7 @@ def test_a_family_whose_rows_do_not_sum_to_1_is_refused():
         jh.HMM(UNIFORM, Careless(0.5), LEVELS)
 
 
+@pytest.mark.slow
 def test_each_part_reads_its_own_columns(rng):
     inputs, slopes = rng.normal([5, 0, -5], size=(LENGTH, 3)), 0.3 * rng.normal(size=(2, 2, 1))
     own = jh.HMM(

@@ -73,7 +73,7 @@ def _weights(start: Weights, point: Point) -> Weights:
 @jax.jit(static_argnums=0)
 def _step(
     anchor: int, start: Weights, point: Point, state: Any, batch: Batch, shares: Array, pace: Array
-) -> tuple[Point, optax.OptState]:
+) -> tuple[Point, Any]:
     built, pull_back = jax.vjp(lambda x: (Scorer.build(_weights(start, x), anchor), x.calibration), point)
 
     def accumulate(total: tuple[Scorer, Array], group: Batch) -> tuple[tuple[Scorer, Array], None]:

@@ -33,6 +33,7 @@ def table(path):
         return list(csv.DictReader(file))
 
 
+@pytest.mark.slow
 def test_idealize_writes_results_that_agree(command, tmp_path, untidy):
     made, expected = untidy
     trace, folder = tmp_path / "$cell_1$.csv", tmp_path / "new/results"
@@ -152,6 +153,7 @@ def assert_same_outputs(folder, expected):
         assert (folder / name).read_bytes() == (expected / name).read_bytes()
 
 
+@pytest.mark.slow
 def test_track_follows_changes_and_holds_an_unvisited_level(changing):
     y, truth, folder = changing
     seen = ~np.isnan(y)
@@ -163,6 +165,7 @@ def test_track_follows_changes_and_holds_an_unvisited_level(changing):
     assert rows["time_s"][-1] == len(y) / RATE
 
 
+@pytest.mark.slow
 def test_track_resumes_from_whatever_a_kill_leaves(changing, tmp_path, monkeypatch):
     y, _, whole = changing
     monkeypatch.setattr(tracking, "CHECKPOINT_SECONDS", 0)
@@ -209,6 +212,7 @@ def growing():
     return 5 * truth + noise + 2 * (np.arange(len(truth)) >= 4 * LENGTH), truth
 
 
+@pytest.mark.slow
 def test_track_takes_up_a_new_level_and_follows_a_jump(growing, tmp_path):
     y, truth = growing
     ion.track([y], RATE, tmp_path / "whole", **SETTINGS)
@@ -226,6 +230,7 @@ def test_track_takes_up_a_new_level_and_follows_a_jump(growing, tmp_path):
     assert_same_outputs(tmp_path / "killed", tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_track_keeps_to_a_set_number_of_levels(growing, tmp_path):
     y, truth = (x[: 3 * LENGTH] for x in growing)
     assert ion.track([y], RATE, tmp_path / "two", levels=2, **SETTINGS).values()[:2] == pytest.approx([0, 5], abs=0.1)

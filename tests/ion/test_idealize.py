@@ -101,6 +101,7 @@ def test_artefacts_and_gaps_are_not_levels_or_events():
     ]
 
 
+@pytest.mark.slow
 def test_episodes_have_their_own_baselines_and_keep_their_shape():
     made = simulate()
     rows = made.current.reshape(2, -1) + np.array([[0], [2.4]])
@@ -142,6 +143,7 @@ def test_parametric_dwells_start_near_their_distributions(rng):
     assert np.ravel([lognormal.mean, lognormal.variance]) == pytest.approx([3, 0.25], rel=0.1)
 
 
+@pytest.mark.slow
 def test_semi_markov_dwells_help_where_they_are_regular(rng):
     lengths = np.ceil(rng.gamma(25, np.tile([30, 12], 500) / 25)).astype(int)
     truth = np.repeat(np.arange(1000) % 2, lengths)[:LENGTH]

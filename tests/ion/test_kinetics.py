@@ -59,6 +59,7 @@ def test_predicted_dwell_times_match_a_long_simulation():
     )
 
 
+@pytest.mark.slow
 def test_errors_match_the_counts_when_nothing_is_missed():
     made = simulate([[0, 60], [90, 0]], noise=0.05)
     rates = ion.idealize(made.current, RATE, 2, **FLAT).rates

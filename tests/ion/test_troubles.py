@@ -102,6 +102,7 @@ def test_a_fault_is_set_aside_and_spoils_nothing(tidy, rng, centre, spread, leng
     assert f"{result.set_aside[0].start:g} to" in ion.summary(result)
 
 
+@pytest.mark.slow
 def test_a_leak_and_transient_that_sweeps_share_are_subtracted(tidy):
     t = np.arange(LENGTH // 16)
     waveform = (t >= 200) * (1 + 20 * np.exp(-abs(t - 200) / 15))  # the leak is exactly one step

@@ -41,6 +41,7 @@ def table(text):
     return {row[1]: dict(zip(header, row, strict=True)) for row in rows}
 
 
+@pytest.mark.slow
 def test_fit_then_scan_puts_sites_on_the_right_base_of_both_strands(polya, genome):
     fasta, bed = genome
     options = "--signals", TOPOLOGY.signals, "--gaps", TOPOLOGY.gaps, "--order", 1, "--holdout", 0.3, "--credit", "us"
@@ -73,6 +74,7 @@ def test_em_recovers_the_motif_and_the_gap_lengths(genome, float32):
     np.testing.assert_allclose(np.exp(weights.gaps[0]), [0] * 6 + [0.25] * 4 + [0] * 3, atol=0.06)
 
 
+@pytest.mark.slow
 def test_a_network_trained_through_the_chain_learns_what_the_chain_cannot(rng, tmp_path, monkeypatch, float32):
     """Every record has a decoy with the same signals; only GGGGGG, beyond the chain's reach, marks the site."""
     monkeypatch.setattr(fitting, "CHANNELS", 8)

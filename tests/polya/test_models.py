@@ -41,6 +41,7 @@ def graded(name, path):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("figure", TARGETS["arabidopsis"])
 @pytest.mark.parametrize("name", TARGETS)
 def test_accuracy_on_the_test_windows(name, figure, data_folder, float32):

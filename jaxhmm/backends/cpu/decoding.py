@@ -110,7 +110,8 @@ def decode(loops: FusedLoops, weights: Tables, scores: Positions) -> Output:
     def backward(carry: Any, inputs: Any) -> Any:
         (state, left, is_end), (position, (previous, durations)) = carry, inputs
         column = pick(transitions(position).swapaxes(0, 1), state)
-        _, before, duration = best_state(previous, column, durations)
+        best, before, duration = best_state(previous, column, durations)
+        duration = jnp.where(best > -jnp.inf, duration, 1)  # so that all walks through the padding agree
         begins = left == 1
         ends = begins if size else before != state
         return (jnp.where(begins, before, state), jnp.where(begins, duration, left - 1), ends), Decoded(
