@@ -55,11 +55,11 @@ def step(carry: tuple[Array, list[Any]], inputs: tuple[Position, Kernel]) -> Any
     now, flow = retreat(kernel, jnp.where(position.continues, later, 0))
     sums = [None if term is None else total.add(term) for total, term in zip(sums, flow, strict=True)]
     now = jnp.where(position.continues, now, later)
-    now = logspace.divide(now, now.sum())  # it sums to 1 already, but for a rounding that would build up
+    states = now.sum(0)
+    now, states = (logspace.divide(x, states.sum()) for x in (now, states))  # the sum is 1 but for rounding
 
     # In an HMM, only a move to another state ends a segment.
     ending = flow.moves if flow.ended is not None else jnp.where(jnp.eye(len(flow.moves), dtype=bool), 0, flow.moves)
-    states = now.sum(0)
     ends = jnp.where(position.continues, ending.sum(1), states)
     return (now, sums), (states, ends, None if position.scores.transitions is None else flow.moves)
 
