@@ -51,6 +51,7 @@ PLAIN_RUN = 128  # steps of the plain scan in one kernel
 ROWS_PER_PASS = 8  # terms of a reduction that are added in one pass over memory
 WIDE_STATES, WIDE_ROWS = 32, 4  # from here on, a matrix library beats fused loops
 MOST_UNROLLED = 2000  # operations in a step of online EM that is rewritten entry by entry: about 3 states
+LEAST_SPANNED = 2**18  # positions. Spans take a second to compile, which on fewer a whole fit would not win back
 SCORED_AT_ONCE = 2**15  # scores whose derivative is taken together
 
 
@@ -88,7 +89,7 @@ def span_passes(job: Job) -> int:
     again = LANES * forgetting(job) / max(job.length, 1)  # the share of the positions that are scanned twice
     gain = min(_costs(job.rows, job.states, bool(job.longest))) / (job.rows * job.states * (1.1 + again))
     suited = gain > 1.3 and again <= 1 and job.longest * job.states <= LARGEST_WINDOW
-    return min(round(2 * gain), 8) if suited else 0
+    return min(round(2 * gain), 8) if suited and job.rows * job.length >= LEAST_SPANNED else 0
 
 
 def stretch_span(job: Job) -> int:
