@@ -69,7 +69,8 @@ class Curvature:
 
     @functools.cached_property
     def _spectrum(self) -> tuple[np.ndarray, np.ndarray]:
-        return np.linalg.eigh(self.information)
+        values, vectors = np.linalg.eigh(self.information)
+        return values, vectors
 
     @property
     def is_maximum(self) -> bool:

@@ -5,7 +5,7 @@ Each is as smooth as the data allow.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import fft, linalg, special
@@ -38,7 +38,9 @@ def find_mains(residuals: Sequence[np.ndarray], sample_rate: float) -> Mains | N
     segments = [x[i : i + length] for x in residuals for i in range(0, len(x) - length + 1, length)]
     segments = segments[:: -(-len(segments) * length // 2**21)]
     size, window = fft.next_fast_len(4 * length), np.hanning(length)
-    power = sum(abs(fft.rfft(window * _centred(x), size)) ** 2 for x in segments) / (len(segments) * window @ window)
+    power: Any = sum(abs(fft.rfft(window * _centred(x), size)) ** 2 for x in segments) / (
+        len(segments) * window @ window
+    )
     spacing, count = sample_rate / size, len(segments)
     # A mean of `count` periodograms is Gamma distributed. The floor's own error adds to the threshold.
     median = special.gammainccinv(count, 0.5) / count
@@ -52,7 +54,8 @@ def find_mains(residuals: Sequence[np.ndarray], sample_rate: float) -> Mains | N
         trials = nominal * (1 + np.linspace(-MAINS_TOLERANCE, MAINS_TOLERANCE, 3001))
         bins = np.rint(trials[:, None] * orders / spacing).astype(int)
         side = int(nominal / 2 / spacing)
-        floor = np.array([_floor(power, i, side) for i in bins[len(bins) // 2]]) / median
+        floors: list[float] = [_floor(power, i, side) for i in bins[len(bins) // 2].tolist()]
+        floor = np.array(floors) / median
         ratio = power[bins] / np.maximum(floor, 1e-30)
         score = np.log(np.maximum(ratio / threshold, 1)).sum(1)
         i = score.argmax()

@@ -70,6 +70,7 @@ def filter(backend: Backend, model: Structure, batch: Batch) -> Vouched[Filter[F
     given = lattice(model, batch, dynamics_for(model, batch), backend.defers, causal=True)
     started = jnp.full(len(batch.y), batch.window is not None) if batch.started is None else batch.started
     if batch.window is not None:
+        assert given.weights.window is not None
         window = jnp.where(started[:, None, None], batch.window, given.weights.window)
         given = given._replace(weights=given.weights._replace(window=window))
     (*found, window), exact = backend.run(Backend.filter, given)

@@ -106,7 +106,7 @@ def _known(
 
 def _affordable(known: Sequence[Known]) -> list[Known]:
     """As many genes as MOST_BASES allows, from all over the genome, with those that the model has not seen first."""
-    mixed = sorted((known[i] for i in np.random.default_rng(0).permutation(len(known))), key=lambda x: x.seen)
+    mixed = sorted((known[i] for i in np.random.default_rng(0).permutation(len(known)).tolist()), key=lambda x: x.seen)
     return mixed[: np.searchsorted(np.cumsum([len(x.reading.scores) for x in mixed]), MOST_BASES) + 1]
 
 

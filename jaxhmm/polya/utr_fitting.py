@@ -124,7 +124,7 @@ def _design(known: Sequence[Known], knots: Sequence[np.ndarray]) -> Design:
         bins.append(number * len(BINS) + np.clip(kept - at, BINS[0], BINS[-1]) - BINS[0])
         places, constant = count + np.arange(len(kept)), -np.log(len(lengths))
         columns = places, constant, introns[:, kept], lengths[:, kept], *ends[:, kept]
-        rows.append([np.broadcast_to(x, (len(lengths), len(kept))).ravel() for x in columns])
+        rows.append([np.broadcast_to(np.asarray(x), (len(lengths), len(kept))).ravel() for x in columns])
         count += len(kept)
 
     def shares(knots: np.ndarray, distances: np.ndarray) -> csr_array:

@@ -156,7 +156,7 @@ def _times_power(matrices: Array, base: Array, exponents: Array) -> Array:
         left = jnp.floor(exponents / unit)
 
         def apply(matrices: Array, base: Array) -> tuple[Array, Array]:
-            (table, base), _ = lax.scan(square, (identities, base), has_bit)
+            (table, base), _ = lax.scan(square, (identities, base), jnp.asarray(has_bit))
             return _multiply(matrices, table[(left % size).astype(jnp.int32)]), base
 
         return lax.cond((left > 0).any(), apply, lambda *same: same, *carry), None

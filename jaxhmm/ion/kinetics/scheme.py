@@ -78,10 +78,10 @@ class Scheme(NamedTuple):
         tree = csgraph.breadth_first_tree(graph, 0).toarray()
         before = csgraph.shortest_path(tree, directed=False, return_predecessors=True)[1]
         cycles = []
-        for first, last in np.argwhere(np.triu(graph - tree - tree.T)):  # each link outside the tree closes one
+        for first, last in np.argwhere(np.triu(graph - tree - tree.T)).tolist():  # each other link closes one
             cycle = [last]
             while cycle[-1] != first:
-                cycle.append(before[first, cycle[-1]])
+                cycle.append(int(before[first, cycle[-1]]))
             cycles.append(cycle[::-1])
         return cycles
 
