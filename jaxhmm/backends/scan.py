@@ -19,9 +19,8 @@ from jaxhmm.engine import backward, filtering, forward, paths
 from jaxhmm.engine.lattice import Expected, Lattice, Weights
 from jaxhmm.engine.results import Filter, Path, Viterbi
 
-type Vouched[Result] = tuple[
-    Result, Array
-]  # a result, and (B,) which of its rows are exact. The others go to the `fallback`
+# A result, and (B,) which of its rows are exact. The others go to the `fallback`.
+type Vouched[Result] = tuple[Result, Array]
 type Operation[Result] = Callable[["Backend", Lattice], Vouched[Result]]
 
 

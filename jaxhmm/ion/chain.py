@@ -96,7 +96,7 @@ class Chain(NamedTuple):
         return np.concatenate([levels[:, : len(self.mean)] for _, levels in self._infer(episodes)])
 
     def _infer(self, episodes: Sequence[np.ndarray]) -> list[tuple[np.ndarray, np.ndarray]]:
-        """The states are summed inside the library's pieces, so a long episode never holds a posterior for each."""
+        """The states are summed inside the library's pieces. That bounds the memory, if an episode's stretches join."""
         model = self._model_for(episodes)
         levels = model.num_states if sum(map(len, episodes)) <= SHORT else len(self.mean)  # so that shapes are shared
         members = np.zeros((model.num_states, levels), np.float32)
