@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from jaxhmm import lazy
+from jaxhmm._utils import lazy
 
 if TYPE_CHECKING:
     from jaxhmm import constraints as constraints

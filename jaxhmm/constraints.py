@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxhmm import checks
+from jaxhmm._utils import checks
+from jaxhmm._utils.linear import cholesky, product
 from jaxhmm.engine import logspace
-from jaxhmm.linear import cholesky, product
 
 SUM_TOLERANCE = 2e-4  # admits probabilities printed to four decimals
 ROUNDING = float(np.finfo(np.float32).eps)

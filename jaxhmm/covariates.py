@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 from jax import Array
 
-from jaxhmm import checks, parameters
-from jaxhmm.checks import Numbers
+from jaxhmm import parameters
+from jaxhmm._utils import checks
+from jaxhmm._utils.checks import Numbers
 from jaxhmm.parameters import Field, Parameters
 
 Columns = Field[Numbers | None, tuple[int, ...] | None]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
-from jaxhmm import checks
+from jaxhmm._utils import checks
 from jaxhmm.parameters import Parameters
 
 

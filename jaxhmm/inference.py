@@ -12,12 +12,13 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxhmm import backends, checks
+from jaxhmm import backends
+from jaxhmm._utils import checks
+from jaxhmm._utils.compiling import Effort, compiled, is_eager
 from jaxhmm.backends import Name, tuning
 from jaxhmm.backends.job import Job, power_of_two
 from jaxhmm.backends.scan import Backend, Operation, Vouched, padded_length
 from jaxhmm.backends.transforms import Transformable, exactly
-from jaxhmm.compiling import Effort, compiled, is_eager
 from jaxhmm.engine import structured
 from jaxhmm.engine.dynamics import Dynamics
 from jaxhmm.engine.lattice import Lattice, Scores, Weights

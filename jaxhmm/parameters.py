@@ -14,8 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxhmm import checks, constraints
-from jaxhmm.checks import Numbers
+from jaxhmm import constraints
+from jaxhmm._utils import checks
+from jaxhmm._utils.checks import Numbers
 from jaxhmm.constraints import REAL, Constraint
 
 # A model that is edited as a pytree skips its constructor, so each call checks it again, but

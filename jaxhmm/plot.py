@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from jaxhmm import checks
+from jaxhmm._utils import checks
 from jaxhmm.fit import Fit
 from jaxhmm.models import HSMM, Model, segments
 

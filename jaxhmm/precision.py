@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from jaxhmm import parameters
-from jaxhmm.compiling import is_eager
+from jaxhmm._utils.compiling import is_eager
 from jaxhmm.constraints import FINEST, RANGE, Constraint, NonNegative
 
 LARGEST, SMALLEST = 2.0**24, 1e-15  # beyond these, float32 skips whole numbers, or has no room for a variance

@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxhmm import constraints, parameters
-from jaxhmm.linear import eigh, product, solve_free
+from jaxhmm._utils.linear import eigh, product, solve_free
 from jaxhmm.parameters import Parameters
 
 SHORTER = 0.25  # the share of a step that is kept, if it went too far

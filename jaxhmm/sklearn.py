@@ -9,8 +9,8 @@ from sklearn.base import BaseEstimator, DensityMixin
 from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from jaxhmm import checks
-from jaxhmm.checks import Numbers
+from jaxhmm._utils import checks
+from jaxhmm._utils.checks import Numbers
 from jaxhmm.durations import Duration
 from jaxhmm.emissions import Emission, Gaussian, MultivariateGaussian
 from jaxhmm.fit import aic, bic, fit_em, initialize

@@ -10,8 +10,9 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from jaxhmm import files, parameters, precision, schema
-from jaxhmm.files import PathLike
+from jaxhmm import parameters, precision, schema
+from jaxhmm._utils import files
+from jaxhmm._utils.files import PathLike
 from jaxhmm.fit.online.state import State
 from jaxhmm.models import FilterState, Model, sharding
 

@@ -10,7 +10,7 @@ import jaxhmm as jh
 
 ROOT = Path(jh.__file__).parent
 LAYERS = [
-    ["__version__", "checks", "compiling", "files", "lazy", "linear", "progress", "threads"],
+    ["__version__", "_utils"],
     ["engine"],
     ["backends"],
     ["inference"],

@@ -7,8 +7,8 @@ import pytest
 from scipy import stats
 
 import jaxhmm as jh
+from jaxhmm._utils.compiling import compiled
 from jaxhmm.backends import Backend, Cpu, tuning
-from jaxhmm.compiling import compiled
 from jaxhmm.engine.lattice import Scores
 from tests import oracles
 from tests.builders import KINDS, E, assert_trees_close, build, draw, laws, random_model

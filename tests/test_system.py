@@ -13,7 +13,7 @@ import optax
 import pytest
 
 import jaxhmm as jh
-from jaxhmm import files, linear, progress, threads
+from jaxhmm._utils import files, linear, progress, threads
 from jaxhmm.emissions import probing
 from tests.builders import FAMILIES, E, draw, sticky, two_levels
 
@@ -40,7 +40,7 @@ def test_a_signal_leaves_the_old_file_and_no_draft(tmp_path):
     (tmp_path / "result").write_text("old")
     program = """
 import signal
-from jaxhmm import files
+from jaxhmm._utils import files
 with files.atomic("result") as x, files.atomic("other") as y:
     x.write_text("new"), y.write_text("new"), signal.raise_signal(signal.SIGTERM)
 """

@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxhmm._utils.compiling import Effort
 from jaxhmm.backends import tuning
 from jaxhmm.backends.deferred import computed
 from jaxhmm.backends.fusion import fuse
 from jaxhmm.backends.job import Job, power_of_two
-from jaxhmm.compiling import Effort
 from jaxhmm.engine import backward, filtering, forward, paths
 from jaxhmm.engine.lattice import Expected, Lattice, Weights
 from jaxhmm.engine.results import Filter, Path, Viterbi

@@ -16,7 +16,8 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero
 
-from jaxhmm import backends, checks
+from jaxhmm import backends
+from jaxhmm._utils import checks
 from jaxhmm.backends import Request
 from jaxhmm.backends.deferred import Deferred
 from jaxhmm.backends.job import Job

@@ -133,9 +133,9 @@ def scan(
       jaxhmm polya scan genome.fa --regions utrs.bed --bigwig scores
     """
     from jaxhmm import polya
+    from jaxhmm._utils.progress import track
     from jaxhmm.polya import scanning
     from jaxhmm.polya.formats import tracks, writers
-    from jaxhmm.progress import track
 
     per_base = [
         (write, f"{prefix}.{word}.{suffix}", scanning.STRANDS[word])
@@ -183,7 +183,8 @@ def fit(
       jaxhmm polya fit genome.fa --sites sites.bed -o mouse.jaxhmm \\
           --signals PAS=AATAAA,YA=2,DSE=TGTGTT --gaps 5-35,40 --order 2
     """
-    from jaxhmm import files, polya
+    from jaxhmm import polya
+    from jaxhmm._utils import files
 
     _keep_apart([*fasta, sites], [output])
     shape = {name: settings.pop(name) for name in ("signals", "gaps", "anchor", "order")}
@@ -208,7 +209,8 @@ def calibrate(genome: str, genes: str, sites: str, model: str, output: str) -> N
     Examples:
       jaxhmm polya calibrate genome.fa genes.gff3 sites.bed --model rice.jaxhmm -o rice-genes.jaxhmm
     """
-    from jaxhmm import files, polya
+    from jaxhmm import polya
+    from jaxhmm._utils import files
 
     _keep_apart([genome, genes, sites, model], [output])
     with files.atomic(output) as draft:
@@ -254,7 +256,8 @@ def plot(sequences: str | None, model: str, output: str, record: str | None, str
       jaxhmm polya plot --model maize -o maize.png
       jaxhmm polya plot genome.fa --record Chr1 --start 47300 --end 47800 --strand minus -o site.pdf
     """
-    from jaxhmm import files, polya
+    from jaxhmm import polya
+    from jaxhmm._utils import files
     from jaxhmm.polya.scanning import STRANDS
 
     _keep_apart([sequences, model], [output])

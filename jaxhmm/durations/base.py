@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxhmm import checks
+from jaxhmm._utils import checks
 from jaxhmm.engine import logspace
 from jaxhmm.parameters import Parameters
 

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxhmm import checks, parameters
+from jaxhmm import parameters
+from jaxhmm._utils import checks
 from jaxhmm.constraints import PROBABILITY
 from jaxhmm.durations.base import Duration, extend, log_tail, tail_rate, with_tail
 from jaxhmm.engine import logspace

@@ -13,7 +13,7 @@ from jax import Array
 from jax.scipy.special import log_ndtr
 
 from jaxhmm import special
-from jaxhmm.checks import Numbers
+from jaxhmm._utils.checks import Numbers
 from jaxhmm.constraints import NON_NEGATIVE, POSITIVE
 from jaxhmm.durations.parametric import Parametric, limits_of
 from jaxhmm.engine import logspace

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxhmm import checks
+from jaxhmm._utils import checks
 from jaxhmm.constraints import PROBABILITY
 from jaxhmm.durations.base import Duration, log_tail, tail_rate
 from jaxhmm.parameters import Parameter, parameter

@@ -9,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxhmm import checks, parameters
+from jaxhmm import parameters
+from jaxhmm._utils import checks
+from jaxhmm._utils.linear import product, solve_free
 from jaxhmm.durations.base import Duration, log_tail, with_tail
 from jaxhmm.engine import logspace
 from jaxhmm.engine.dynamics import MAX_DURATION
-from jaxhmm.linear import product, solve_free
 
 ITERATIONS = 8
 

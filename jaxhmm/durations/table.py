@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxhmm import checks
-from jaxhmm.checks import Numbers
+from jaxhmm._utils import checks
+from jaxhmm._utils.checks import Numbers
 from jaxhmm.constraints import PROBABILITY, SIMPLEX, normalise
 from jaxhmm.durations.base import Duration, extend, log_tail, tail_rate
 from jaxhmm.engine import logspace

@@ -10,7 +10,8 @@ import numpy as np
 from jax import Array
 from jax.scipy.special import i0e, i1e
 
-from jaxhmm import checks, special
+from jaxhmm import special
+from jaxhmm._utils import checks
 from jaxhmm.constraints import FRACTION, POSITIVE
 from jaxhmm.emissions.base import Emission, least_weight, weighted_sum
 from jaxhmm.parameters import Parameter, parameter

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxhmm import checks, parameters
+from jaxhmm import parameters
+from jaxhmm._utils import checks
 from jaxhmm.parameters import Parameters
 
 

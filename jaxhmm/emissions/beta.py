@@ -8,7 +8,8 @@ import numpy as np
 from jax import Array
 from jax.scipy.special import betainc
 
-from jaxhmm import checks, special
+from jaxhmm import special
+from jaxhmm._utils import checks
 from jaxhmm.constraints import FRACTION, POSITIVE
 from jaxhmm.emissions.base import moments
 from jaxhmm.emissions.newton import Newton

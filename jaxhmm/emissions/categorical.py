@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxhmm import checks
+from jaxhmm._utils import checks
 from jaxhmm.constraints import PROBABILITY, SIMPLEX, normalise
 from jaxhmm.emissions.base import Emission, is_count, weighted_sum
 from jaxhmm.engine import logspace

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxhmm import checks, parameters
+from jaxhmm import parameters
+from jaxhmm._utils import checks
 from jaxhmm.constraints import NON_NEGATIVE, POSITIVE, PROBABILITY
 from jaxhmm.emissions.base import Emission
 from jaxhmm.emissions.categorical import Bernoulli

@@ -10,7 +10,8 @@ import numpy as np
 from jax import Array
 from jax.scipy.special import betainc, gammainc, gammaincc
 
-from jaxhmm import checks, special
+from jaxhmm import special
+from jaxhmm._utils import checks
 from jaxhmm.constraints import NON_NEGATIVE, POSITIVE, PROBABILITY
 from jaxhmm.emissions.base import Emission, is_count, moments, weighted_sum
 from jaxhmm.engine import logspace

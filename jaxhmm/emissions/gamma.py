@@ -8,7 +8,8 @@ import numpy as np
 from jax import Array
 from jax.scipy.special import gammainc, gammaincc
 
-from jaxhmm import checks, special
+from jaxhmm import special
+from jaxhmm._utils import checks
 from jaxhmm.constraints import POSITIVE
 from jaxhmm.emissions.base import Emission, is_positive, least_weight, moments, weighted_sum
 from jaxhmm.emissions.gaussian import RELATIVE_FLOOR, variance_floor

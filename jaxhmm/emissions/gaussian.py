@@ -8,7 +8,8 @@ import numpy as np
 from jax import Array
 from jax.scipy.special import betainc, ndtr
 
-from jaxhmm import checks, special
+from jaxhmm import special
+from jaxhmm._utils import checks
 from jaxhmm.constraints import POSITIVE
 from jaxhmm.emissions.base import Emission, is_positive, least_weight, moments, weighted_sum
 from jaxhmm.parameters import Parameter, parameter

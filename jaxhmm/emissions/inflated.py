@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxhmm import checks, parameters
+from jaxhmm import parameters
+from jaxhmm._utils import checks
 from jaxhmm.constraints import PROBABILITY
 from jaxhmm.emissions import probing
 from jaxhmm.emissions.base import Emission, Recipe, least_weight

@@ -11,9 +11,9 @@ from jax import Array
 from jax.scipy.special import ndtr
 
 from jaxhmm import special
+from jaxhmm._utils.linear import cholesky, eigh, product, solve_free
 from jaxhmm.emissions.base import Emission
 from jaxhmm.emissions.gaussian import variance_floor
-from jaxhmm.linear import cholesky, eigh, product, solve_free
 
 PARTIAL_BLOCK = 32  # incomplete observations whose own covariances are factored at once
 

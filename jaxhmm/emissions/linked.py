@@ -10,9 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxhmm import checks, constraints, covariates, parameters, precision
-from jaxhmm.checks import Numbers
-from jaxhmm.compiling import Effort, compiled
+from jaxhmm import constraints, covariates, parameters, precision
+from jaxhmm._utils import checks
+from jaxhmm._utils.checks import Numbers
+from jaxhmm._utils.compiling import Effort, compiled
+from jaxhmm._utils.linear import product
 from jaxhmm.covariates import Columns, Selecting, as_columns
 from jaxhmm.emissions import probing
 from jaxhmm.emissions.base import Emission, Recipe
@@ -23,7 +25,6 @@ from jaxhmm.emissions.nested import Shared, Wrapper
 from jaxhmm.emissions.newton import Newton, Sums, derivatives
 from jaxhmm.engine import logspace
 from jaxhmm.frames import Frame, Framed
-from jaxhmm.linear import product
 from jaxhmm.parameters import Field, Parameters
 from jaxhmm.scoring import Offsets, Quadratic
 

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxhmm import checks, special
+from jaxhmm import special
+from jaxhmm._utils import checks
 from jaxhmm.constraints import SIMPLEX, normalise
 from jaxhmm.emissions.counts import Counts
 from jaxhmm.parameters import Parameter, parameter

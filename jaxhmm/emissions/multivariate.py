@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxhmm import checks
+from jaxhmm._utils import checks
 from jaxhmm.constraints import POSITIVE_DEFINITE
 from jaxhmm.emissions.base import moments
 from jaxhmm.emissions.linear import LinearGaussian

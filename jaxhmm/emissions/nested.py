@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxhmm import checks
-from jaxhmm.checks import Numbers
+from jaxhmm._utils import checks
+from jaxhmm._utils.checks import Numbers
 from jaxhmm.constraints import SIMPLEX, normalise
 from jaxhmm.emissions.base import Emission, least_weight, moments
 from jaxhmm.emissions.categorical import draw_symbols

@@ -10,7 +10,8 @@ import jax.extend
 import jax.numpy as jnp
 import numpy as np
 
-from jaxhmm import checks, parameters
+from jaxhmm import parameters
+from jaxhmm._utils import checks
 from jaxhmm.emissions.base import Emission
 from jaxhmm.emissions.categorical import Symbols
 from jaxhmm.emissions.counts import Counts
@@ -45,7 +46,7 @@ def is_discrete(family: Emission) -> bool:
 
 
 def calls_lapack(family: Emission, width: int | None) -> bool:
-    """Whether the scores need factorisations that could hang if two threads ran them at once: see `jaxhmm.linear`."""
+    """Whether the scores need factorisations that could hang if two threads ran them at once: see `linear`."""
     return not is_built_in(family) and not FACTORISATIONS.isdisjoint(_primitives(_trace(family, width)))
 
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxhmm import checks
+from jaxhmm._utils import checks
 from jaxhmm.emissions.base import Emission
 from jaxhmm.parameters import Field
 

@@ -10,14 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxhmm import checks
-from jaxhmm.checks import Numbers
+from jaxhmm._utils import checks
+from jaxhmm._utils.checks import Numbers
+from jaxhmm._utils.linear import product
 from jaxhmm.constraints import POSITIVE, POSITIVE_DEFINITE
 from jaxhmm.covariates import Columns, Selecting, as_columns
 from jaxhmm.emissions.base import moments
 from jaxhmm.emissions.linear import LinearGaussian
 from jaxhmm.frames import Frame, Framed
-from jaxhmm.linear import product
 from jaxhmm.parameters import Field, Parameter, parameter
 
 

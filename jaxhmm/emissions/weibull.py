@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxhmm import checks, special
+from jaxhmm import special
+from jaxhmm._utils import checks
 from jaxhmm.constraints import POSITIVE
 from jaxhmm.emissions.base import is_positive, moments
 from jaxhmm.emissions.newton import Newton

@@ -6,7 +6,7 @@ anywhere, such as a neural network. They are built on the back ends, which are b
 
 from typing import TYPE_CHECKING
 
-from jaxhmm import lazy
+from jaxhmm._utils import lazy
 from jaxhmm.engine.dynamics import Dynamics
 from jaxhmm.engine.equilibrium import stationary
 from jaxhmm.engine.results import Filter, Path, Posterior, Viterbi

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxhmm import checks
+from jaxhmm._utils import checks
 from jaxhmm.engine.chain_gaps import cross, cross_best
 from jaxhmm.engine.dynamics import Dynamics
 

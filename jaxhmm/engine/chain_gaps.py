@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxhmm.compiling import anywhere
+from jaxhmm._utils.compiling import anywhere
 from jaxhmm.engine import logspace
 
 LONGEST_UNROLLED = 256

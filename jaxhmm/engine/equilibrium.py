@@ -5,9 +5,9 @@ import dataclasses
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxhmm._utils.linear import product
 from jaxhmm.engine import logspace
 from jaxhmm.engine.dynamics import Dynamics
-from jaxhmm.linear import product
 
 SQUARINGS = 48  # enough for a chain that takes 1e13 steps to mix
 

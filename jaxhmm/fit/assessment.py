@@ -10,9 +10,9 @@ import jax
 import numpy as np
 
 from jaxhmm import parameters
+from jaxhmm._utils.checks import Numbers
 from jaxhmm.backends import Name
 from jaxhmm.backends.scan import Backend
-from jaxhmm.checks import Numbers
 from jaxhmm.fit.coordinates import Chart
 from jaxhmm.fit.curvature import Curvature, describe_undetermined
 from jaxhmm.fit.dataset import Batches, Dataset

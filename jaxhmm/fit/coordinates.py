@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxhmm import checks, frames, parameters
+from jaxhmm import frames, parameters
+from jaxhmm._utils import checks
+from jaxhmm._utils.compiling import Effort, compiled
 from jaxhmm.backends.transforms import cotangent
-from jaxhmm.compiling import Effort, compiled
 from jaxhmm.constraints import Constraint, Positive, PositiveDefinite
 from jaxhmm.engine.dynamics import Dynamics
 from jaxhmm.engine.lattice import Expected, Lattice

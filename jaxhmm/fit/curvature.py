@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxhmm import progress
+from jaxhmm._utils import progress
 from jaxhmm.fit.coordinates import Chart, flatten, unflatten
 from jaxhmm.fit.dataset import Dataset, require_possible
 from jaxhmm.fit.frozen import entry_names, independent

@@ -11,11 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxhmm import backends, checks, parameters, precision
+from jaxhmm import backends, parameters, precision
+from jaxhmm._utils import checks
+from jaxhmm._utils.compiling import Effort, compiled
 from jaxhmm.backends import Name, Request
 from jaxhmm.backends.scan import Backend
 from jaxhmm.backends.transforms import Transformable
-from jaxhmm.compiling import Effort, compiled
 from jaxhmm.fit.moments import Moments
 from jaxhmm.models import Model, pieces, running, sharding, stretches
 from jaxhmm.models.data import Batch

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxhmm import frames, parameters, progress, scoring
+from jaxhmm import frames, parameters, scoring
+from jaxhmm._utils import progress
+from jaxhmm._utils.checks import Numbers
+from jaxhmm._utils.compiling import Effort, compiled
 from jaxhmm.backends import Name
-from jaxhmm.checks import Numbers
-from jaxhmm.compiling import Effort, compiled
 from jaxhmm.fit import restarts, steps, stopping
 from jaxhmm.fit.dataset import Batches, Dataset, require_possible
 from jaxhmm.fit.frozen import Frozen, free_mask, num_parameters

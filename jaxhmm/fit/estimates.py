@@ -10,8 +10,8 @@ import jax
 import numpy as np
 
 from jaxhmm import constraints, parameters
+from jaxhmm._utils.checks import Numbers
 from jaxhmm.backends import Name
-from jaxhmm.checks import Numbers
 from jaxhmm.constraints import Constraint
 from jaxhmm.fit import assessment
 from jaxhmm.fit.curvature import describe_undetermined

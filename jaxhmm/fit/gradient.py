@@ -8,9 +8,10 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxhmm import checks, frames
+from jaxhmm import frames
+from jaxhmm._utils import checks
+from jaxhmm._utils.checks import Numbers
 from jaxhmm.backends import Name
-from jaxhmm.checks import Numbers
 from jaxhmm.fit import lbfgs, restarts, seeds, stopping
 from jaxhmm.fit.coordinates import Chart, Point
 from jaxhmm.fit.curvature import Curvature, describe_undetermined

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxhmm import checks, parameters, progress
+from jaxhmm import parameters
+from jaxhmm._utils import checks, progress
+from jaxhmm._utils.checks import Numbers
 from jaxhmm.backends import Name
-from jaxhmm.checks import Numbers
 from jaxhmm.fit import gradient, lbfgs, restarts, stopping
 from jaxhmm.fit.coordinates import Chart, flatten
 from jaxhmm.fit.curvature import Curvature

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxhmm import checks
+from jaxhmm._utils import checks
 from jaxhmm.frames import Frame
 from jaxhmm.models import sharding
 

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxhmm import parameters
-from jaxhmm.compiling import compiled
+from jaxhmm._utils.compiling import compiled
 from jaxhmm.emissions import weighted_sum
 from jaxhmm.engine.dynamics import Dynamics
 from jaxhmm.engine.lattice import Expected

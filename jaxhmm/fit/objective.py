@@ -12,7 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxhmm import checks, parameters, precision
+from jaxhmm import parameters, precision
+from jaxhmm._utils import checks
 from jaxhmm.fit.frozen import Frozen, leaf_names
 from jaxhmm.fit.prior import Prior
 from jaxhmm.models import Model

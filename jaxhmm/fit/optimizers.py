@@ -8,10 +8,10 @@ import numpy as np
 import optax
 from jax import Array
 
+from jaxhmm._utils.compiling import compiled
 from jaxhmm.backends import Request
 from jaxhmm.backends.scan import Backend
 from jaxhmm.backends.transforms import Transformable
-from jaxhmm.compiling import compiled
 from jaxhmm.fit.coordinates import Chart, differentiate
 from jaxhmm.fit.dataset import Dataset, weighted
 from jaxhmm.fit.record import Record

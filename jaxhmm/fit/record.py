@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from jaxhmm import progress
+from jaxhmm._utils import progress
 from jaxhmm.fit import stopping
 from jaxhmm.fit.coordinates import Point, flatten
 from jaxhmm.fit.dataset import Dataset, Impossible, require_possible

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from jaxhmm import checks
-from jaxhmm.checks import Numbers
+from jaxhmm._utils import checks
+from jaxhmm._utils.checks import Numbers
 
 DEGREE = 3
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxhmm import parameters
-from jaxhmm.compiling import compiled
+from jaxhmm._utils.compiling import compiled
 from jaxhmm.emissions import Emission
 from jaxhmm.emissions.base import least_weight
 from jaxhmm.engine.dynamics import Dynamics

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxhmm import checks
+from jaxhmm._utils import checks
 from jaxhmm.constraints import ROUNDING
 
 NO_WEIGHT = 1e-3  # observations

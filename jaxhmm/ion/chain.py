@@ -8,12 +8,12 @@ import numpy as np
 from scipy import special
 
 import jaxhmm as jh
+from jaxhmm._utils.linear import product
 from jaxhmm.backends.scan import Backend, Vouched
 from jaxhmm.engine.lattice import Lattice
 from jaxhmm.ion import events, starts
 from jaxhmm.ion.emission import Levels, previous
 from jaxhmm.ion.markov import SLOTS, equilibrium
-from jaxhmm.linear import product
 from jaxhmm.models import running, tasks
 
 SHORT = 2**19  # samples, beyond which that padding costs more than compiling

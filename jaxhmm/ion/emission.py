@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxhmm import checks
+from jaxhmm._utils import checks
 from jaxhmm.constraints import POSITIVE, PROBABILITY
 from jaxhmm.emissions import Emission
 from jaxhmm.parameters import Parameter, parameter

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 import jaxhmm as jh
-from jaxhmm import checks
+from jaxhmm._utils import checks
 from jaxhmm.ion import channels as meaning
 from jaxhmm.ion import events, markov, search, semimarkov
 from jaxhmm.ion.emission import Levels

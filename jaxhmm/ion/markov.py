@@ -6,7 +6,7 @@ import numpy as np
 from jax import Array, lax
 
 import jaxhmm as jh
-from jaxhmm.compiling import Effort, compiled
+from jaxhmm._utils.compiling import Effort, compiled
 from jaxhmm.engine import logspace
 
 SLOTS = 8  # chains are padded to a multiple of this many states, so that they share one compiled program

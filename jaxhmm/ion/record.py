@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxhmm import checks
+from jaxhmm._utils import checks
 
 MIN_SAMPLES = 50
 

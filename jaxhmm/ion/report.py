@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 import jaxhmm as jh
-from jaxhmm.files import PathLike, atomic
+from jaxhmm._utils.files import PathLike, atomic
 from jaxhmm.ion.formats.source import PICOAMPERES
 from jaxhmm.ion.kinetics import report as about_rates
 from jaxhmm.ion.kinetics.result import Rates

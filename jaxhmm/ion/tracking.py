@@ -17,7 +17,7 @@ import jax
 import numpy as np
 
 from jaxhmm import store
-from jaxhmm.files import PathLike, atomic
+from jaxhmm._utils.files import PathLike, atomic
 from jaxhmm.ion.lookout import Lookout
 from jaxhmm.ion.tracker import UNKNOWN, Baseline, Tracker
 

@@ -7,11 +7,12 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxhmm import checks, precision
+from jaxhmm import precision
+from jaxhmm._utils import checks
+from jaxhmm._utils.checks import Numbers
+from jaxhmm._utils.compiling import compiled, is_eager
 from jaxhmm.backends import Name
 from jaxhmm.backends.scan import Backend
-from jaxhmm.checks import Numbers
-from jaxhmm.compiling import compiled, is_eager
 from jaxhmm.engine.results import Filter, Path, Posterior, Viterbi
 from jaxhmm.models import ordering, outlook, reading, running, tasks
 from jaxhmm.models.data import Batch

@@ -7,8 +7,9 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxhmm import checks, precision
-from jaxhmm.checks import Numbers
+from jaxhmm import precision
+from jaxhmm._utils import checks
+from jaxhmm._utils.checks import Numbers
 
 
 class Batch(NamedTuple):

@@ -6,8 +6,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from jaxhmm import checks
-from jaxhmm.checks import Numbers
+from jaxhmm._utils import checks
+from jaxhmm._utils.checks import Numbers
 
 type Table = Any  # whatever `pandas.DataFrame` takes
 type Names = Hashable | list[Hashable]

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from jax import Array
 
-from jaxhmm.checks import Numbers
+from jaxhmm._utils.checks import Numbers
 from jaxhmm.constraints import NON_NEGATIVE, SIMPLEX, SIMPLEX_OR_ZERO
 from jaxhmm.emissions import Emission
 from jaxhmm.models.base import Model

@@ -5,8 +5,9 @@ from typing import Any, Literal
 import equinox as eqx
 from jax import Array
 
-from jaxhmm import checks, parameters
-from jaxhmm.checks import Numbers
+from jaxhmm import parameters
+from jaxhmm._utils import checks
+from jaxhmm._utils.checks import Numbers
 from jaxhmm.constraints import NON_NEGATIVE, SIMPLEX, SIMPLEX_OR_ZERO
 from jaxhmm.durations import Duration
 from jaxhmm.emissions import Emission

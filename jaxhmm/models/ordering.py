@@ -9,8 +9,9 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxhmm import checks, durations, emissions, parameters, transitions
-from jaxhmm.checks import Numbers
+from jaxhmm import durations, emissions, parameters, transitions
+from jaxhmm._utils import checks
+from jaxhmm._utils.checks import Numbers
 from jaxhmm.models.structure import Structure
 from jaxhmm.parameters import Parameters
 

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxhmm import checks, parameters, precision
-from jaxhmm.checks import Numbers
-from jaxhmm.compiling import Effort, compiled
+from jaxhmm import parameters, precision
+from jaxhmm._utils import checks
+from jaxhmm._utils.checks import Numbers
+from jaxhmm._utils.compiling import Effort, compiled
 from jaxhmm.covariates import check_width, with_axis
 from jaxhmm.emissions import Emission
 from jaxhmm.engine import logspace

@@ -10,14 +10,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxhmm import backends, checks
+from jaxhmm import backends
+from jaxhmm._utils import checks
+from jaxhmm._utils.threads import cores
 from jaxhmm.backends import tuning
 from jaxhmm.backends.job import Job
 from jaxhmm.backends.scan import Backend, padded_length
 from jaxhmm.models import sharding
 from jaxhmm.models.data import Batch, stack_batches
 from jaxhmm.models.results import Counts, FilterState
-from jaxhmm.threads import cores
 
 ALIGNMENT = 64  # bytes
 

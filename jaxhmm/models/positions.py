@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxhmm import checks
+from jaxhmm._utils import checks
 from jaxhmm.emissions import Emission
 from jaxhmm.models.data import Batch
 

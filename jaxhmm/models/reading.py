@@ -8,8 +8,9 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxhmm import checks, parameters, precision
-from jaxhmm.compiling import is_eager
+from jaxhmm import parameters, precision
+from jaxhmm._utils import checks
+from jaxhmm._utils.compiling import is_eager
 from jaxhmm.emissions import Emission
 from jaxhmm.models.data import Batch
 from jaxhmm.models.results import FilterState

@@ -6,7 +6,7 @@ from typing import Any, Concatenate, NamedTuple, Protocol, cast, overload
 import numpy as np
 from jax import Array
 
-from jaxhmm.checks import Numbers
+from jaxhmm._utils.checks import Numbers
 
 
 class Sample(NamedTuple):

@@ -9,20 +9,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxhmm import backends, checks, parameters, precision
+from jaxhmm import backends, parameters, precision
+from jaxhmm._utils import checks
+from jaxhmm._utils.compiling import Effort, compiled, is_eager
+from jaxhmm._utils.threads import in_threads
 from jaxhmm.backends import Name, Request, tuning
 from jaxhmm.backends.cpu import Stretch
 from jaxhmm.backends.job import Job
 from jaxhmm.backends.scan import Backend, Operation, Vouched
 from jaxhmm.backends.transforms import Transformable, exactly
-from jaxhmm.compiling import Effort, compiled, is_eager
 from jaxhmm.emissions import probing
 from jaxhmm.engine.dynamics import Dynamics
 from jaxhmm.engine.lattice import Expected, Lattice
 from jaxhmm.models import pieces, sharding, stretches, tasks
 from jaxhmm.models.data import Batch
 from jaxhmm.models.structure import Structure
-from jaxhmm.threads import in_threads
 
 Task = Callable[..., Vouched[Any]]  # takes a back end, a model, a batch (B, T, ...), and its own options
 

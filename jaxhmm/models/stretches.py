@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxhmm import checks
+from jaxhmm._utils import checks
 from jaxhmm.backends.cpu import Stretch
 from jaxhmm.backends.scan import Backend, Vouched
 from jaxhmm.backends.tuning import LANES

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxhmm import checks, covariates, parameters, precision
+from jaxhmm import covariates, parameters, precision
+from jaxhmm._utils import checks
 from jaxhmm.backends.job import Job
 from jaxhmm.emissions import Emission, probing
 from jaxhmm.engine import logspace

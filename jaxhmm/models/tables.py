@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxhmm import checks
+from jaxhmm._utils import checks
 
 COLUMNS = ["sequence", "state", "start", "stop", "length"]
 

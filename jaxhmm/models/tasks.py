@@ -8,11 +8,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import ndtri
 
-from jaxhmm import checks, parameters
+from jaxhmm import parameters
+from jaxhmm._utils import checks
+from jaxhmm._utils.compiling import ARRAYS
 from jaxhmm.backends.deferred import Deferred
 from jaxhmm.backends.scan import Backend, Operation, Vouched
 from jaxhmm.backends.transforms import cotangent
-from jaxhmm.compiling import ARRAYS
 from jaxhmm.engine import sampling
 from jaxhmm.engine.dynamics import Dynamics
 from jaxhmm.engine.lattice import Expected, Lattice, Scores

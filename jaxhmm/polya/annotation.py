@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxhmm import progress
+from jaxhmm._utils import progress
+from jaxhmm._utils.threads import in_threads
 from jaxhmm.polya import bases, store, tails, tape
 from jaxhmm.polya.formats.gff import Gene
 from jaxhmm.polya.formats.names import Records, check_within, listed, matched
@@ -14,7 +15,6 @@ from jaxhmm.polya.layout import Layout, lay_out
 from jaxhmm.polya.model import SiteModel
 from jaxhmm.polya.peaks import NEAR
 from jaxhmm.polya.utr import Reading, best_windows
-from jaxhmm.threads import in_threads
 
 LEAST_PROBABILITY = 0.1
 

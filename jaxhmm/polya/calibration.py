@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from jaxhmm.files import PathLike
+from jaxhmm._utils.files import PathLike
 from jaxhmm.polya import bases
 from jaxhmm.polya.annotation import read_ends
 from jaxhmm.polya.examples import HALF, fingerprint

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxhmm import progress
+from jaxhmm._utils import progress
 from jaxhmm.polya.bases import OUTSIDE
 from jaxhmm.polya.batches import CANDIDATES, CONTROLS, SITES, Batch, Sampler
 from jaxhmm.polya.examples import Examples

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from jaxhmm._utils.threads import in_threads
 from jaxhmm.polya import tape
 from jaxhmm.polya.bases import OUTSIDE, UNKNOWN
 from jaxhmm.polya.examples import ENOUGH, HALF, SITE, Examples, has_flanks
 from jaxhmm.polya.model import SiteModel
 from jaxhmm.polya.peaks import NEAR, RADIUS, find_peaks
-from jaxhmm.threads import in_threads
 
 FLANK = 150  # a site competes with the positions this near it, and false calls are counted this near a control
 SLACK = 5  # sites are told from controls by the best score this near

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxhmm.files import PathLike
+from jaxhmm._utils.files import PathLike
 from jaxhmm.polya import bases, tails
 from jaxhmm.polya.formats.bed import read_sites
 from jaxhmm.polya.formats.genome import read_genome

@@ -6,12 +6,12 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxhmm import progress
+from jaxhmm._utils import progress
+from jaxhmm._utils.threads import in_threads
 from jaxhmm.polya import bases
 from jaxhmm.polya.examples import HALF
 from jaxhmm.polya.scorer import Scorer, Weights
 from jaxhmm.polya.topology import Topology
-from jaxhmm.threads import in_threads
 
 BATCH = 128
 PRIOR = 40.0  # how many observations the next lower order counts for in each context

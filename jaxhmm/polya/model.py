@@ -12,12 +12,12 @@ import numpy as np
 from jax import Array
 
 from jaxhmm import engine
+from jaxhmm._utils.threads import in_threads
 from jaxhmm.polya import bases, tails, tape
 from jaxhmm.polya.elements import find_elements
 from jaxhmm.polya.peaks import find_peaks
 from jaxhmm.polya.scorer import Scorer, Weights
 from jaxhmm.polya.utr import UTR
-from jaxhmm.threads import in_threads
 
 
 class Element(NamedTuple):

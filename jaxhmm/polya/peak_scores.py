@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxhmm._utils.threads import in_threads
 from jaxhmm.polya import bases, tails, tape
 from jaxhmm.polya.evaluation import SLACK
 from jaxhmm.polya.formats.bed import Interval
 from jaxhmm.polya.formats.names import Records, check_within, matched
 from jaxhmm.polya.model import SiteModel
 from jaxhmm.polya.scanning import Site
-from jaxhmm.threads import in_threads
 
 
 class _Part(NamedTuple):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxhmm._utils.threads import in_threads
 from jaxhmm.polya import bases, peaks, tails, tape
 from jaxhmm.polya.elements import find_elements
 from jaxhmm.polya.formats.bed import Interval
@@ -15,7 +16,6 @@ from jaxhmm.polya.formats.genome import Contig
 from jaxhmm.polya.formats.names import Records, check_within, matched
 from jaxhmm.polya.formats.sequences import Record
 from jaxhmm.polya.model import SiteModel
-from jaxhmm.threads import in_threads
 
 STRANDS = {"both": "+-", "plus": "+", "minus": "-"}
 

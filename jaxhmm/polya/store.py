@@ -7,8 +7,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxhmm import checks
-from jaxhmm.files import PathLike, read_archive, write_archive
+from jaxhmm._utils import checks
+from jaxhmm._utils.files import PathLike, read_archive, write_archive
 from jaxhmm.polya.model import SiteModel
 from jaxhmm.polya.network import Network
 from jaxhmm.polya.scorer import MAX_ORDER, Weights

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxhmm import backends
-from jaxhmm.compiling import WIDE_VECTORS
+from jaxhmm._utils.compiling import WIDE_VECTORS
 from jaxhmm.polya import bases
 from jaxhmm.polya.scorer import Scorer
 

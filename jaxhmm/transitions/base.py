@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxhmm import checks, constraints, parameters, scoring
+from jaxhmm import constraints, parameters, scoring
+from jaxhmm._utils import checks
+from jaxhmm._utils.linear import product
 from jaxhmm.engine import logspace
-from jaxhmm.linear import product
 
 LEAST_START = 1e-4  # the probability with which a move that is possible starts a fit, at the least
 

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxhmm import checks
-from jaxhmm.checks import Numbers
+from jaxhmm._utils import checks
+from jaxhmm._utils.checks import Numbers
+from jaxhmm._utils.linear import product, solve_free
 from jaxhmm.covariates import Columns, Selecting, as_columns
 from jaxhmm.engine import logspace
 from jaxhmm.frames import Frame, Framed
-from jaxhmm.linear import product, solve_free
 from jaxhmm.parameters import Parameter, parameter
 from jaxhmm.transitions.base import LEAST_START, Recipe, Transition
 

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxhmm import checks
-from jaxhmm.checks import Numbers
+from jaxhmm._utils import checks
+from jaxhmm._utils.checks import Numbers
+from jaxhmm._utils.linear import product
 from jaxhmm.constraints import RATE
 from jaxhmm.engine import logspace
-from jaxhmm.linear import product
 from jaxhmm.parameters import Parameter, parameter
 from jaxhmm.transitions.base import LEAST_START, Transition
 

@@ -2,7 +2,7 @@
 
 import equinox as eqx
 
-from jaxhmm import checks
+from jaxhmm._utils import checks
 from jaxhmm.parameters import Parameters
 
 

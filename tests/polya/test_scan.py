@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 import jaxhmm as jh
-from jaxhmm import threads
+from jaxhmm._utils import threads
 from jaxhmm.cli import main
 from jaxhmm.polya import tape
 from jaxhmm.polya.formats import tracks

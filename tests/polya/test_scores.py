@@ -9,7 +9,7 @@ import pytest
 from scipy.special import logsumexp
 
 import jaxhmm as jh
-from jaxhmm.files import read_archive, write_archive
+from jaxhmm._utils.files import read_archive, write_archive
 from jaxhmm.polya import bases, tails, tape
 from jaxhmm.polya.evaluation import find_ending, find_threshold
 from jaxhmm.polya.examples import HALF

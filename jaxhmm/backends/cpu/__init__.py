@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxhmm._utils.compiling import Effort
 from jaxhmm.backends import tuning
 from jaxhmm.backends.cpu import decoding, filtering, likelihood, problem, walks, wide
 from jaxhmm.backends.cpu.likelihood import Depth
@@ -17,7 +18,6 @@ from jaxhmm.backends.cpu.tiles import Decoded, Output, Tiles, over_tiles
 from jaxhmm.backends.job import Job
 from jaxhmm.backends.loops import broadcasting
 from jaxhmm.backends.scan import Backend, Vouched
-from jaxhmm.compiling import Effort
 from jaxhmm.engine.lattice import Expected, Lattice
 from jaxhmm.engine.results import Filter, Viterbi
 

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxhmm._utils.linear import product
 from jaxhmm.backends.cpu import rescaled
 from jaxhmm.backends.cpu.domains import Linear
 from jaxhmm.backends.cpu.fused import FUSED
@@ -20,7 +21,6 @@ from jaxhmm.backends.deferred import computed
 from jaxhmm.backends.tuning import WIDE_ROWS, WIDE_STATES
 from jaxhmm.engine import logspace
 from jaxhmm.engine.compensated import Sum
-from jaxhmm.linear import product
 
 
 def suits(problem: Problem) -> bool:

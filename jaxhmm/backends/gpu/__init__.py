@@ -7,11 +7,11 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxhmm._utils.compiling import Effort
 from jaxhmm.backends import spans, tuning
 from jaxhmm.backends.gpu import doubling
 from jaxhmm.backends.job import Job
 from jaxhmm.backends.scan import Backend, Vouched, each, vouched
-from jaxhmm.compiling import Effort
 from jaxhmm.engine import backward, filtering, logspace, paths
 from jaxhmm.engine.forward import Scan
 from jaxhmm.engine.lattice import Expected, Lattice, Scores, Weights

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxhmm import checks, frames
+from jaxhmm import frames
+from jaxhmm._utils import checks
 from jaxhmm.fit.online.learner import Learner
 from jaxhmm.frames import Frame
 from jaxhmm.models import Model

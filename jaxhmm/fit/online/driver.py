@@ -7,10 +7,11 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from jaxhmm import backends, checks, parameters, precision, progress
+from jaxhmm import backends, parameters, precision
+from jaxhmm._utils import checks, progress
+from jaxhmm._utils.checks import Numbers
 from jaxhmm.backends import Name
 from jaxhmm.backends.job import power_of_two
-from jaxhmm.checks import Numbers
 from jaxhmm.fit.frozen import Frozen, num_parameters
 from jaxhmm.fit.online import feeding
 from jaxhmm.fit.online import state as online

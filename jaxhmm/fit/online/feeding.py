@@ -9,13 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxhmm import backends, checks, parameters, precision, threads
+from jaxhmm import backends, parameters, precision
+from jaxhmm._utils import checks, threads
+from jaxhmm._utils.checks import Numbers
+from jaxhmm._utils.compiling import is_eager
 from jaxhmm.backends import Name
 from jaxhmm.backends.loops import broadcasting
 from jaxhmm.backends.scan import padded_length
 from jaxhmm.backends.tuning import LANES
-from jaxhmm.checks import Numbers
-from jaxhmm.compiling import is_eager
 from jaxhmm.emissions import probing
 from jaxhmm.fit.online import anchoring, blocks
 from jaxhmm.fit.online.learner import Learner, Options

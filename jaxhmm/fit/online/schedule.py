@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxhmm import checks
+from jaxhmm._utils import checks
 
 WORD = 2**30
 DEFAULT_EXPONENT = -0.6

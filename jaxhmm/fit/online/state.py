@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxhmm import checks, parameters, precision
+from jaxhmm import parameters, precision
+from jaxhmm._utils import checks
 from jaxhmm.emissions import probing
 from jaxhmm.fit.frozen import Frozen, free_mask
 from jaxhmm.fit.online import anchoring, blocks, learner, processes, stream

@@ -7,9 +7,10 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxhmm import checks, precision
+from jaxhmm import precision
+from jaxhmm._utils import checks
+from jaxhmm._utils.checks import Numbers
 from jaxhmm.backends import Name
-from jaxhmm.checks import Numbers
 from jaxhmm.durations import Duration
 from jaxhmm.emissions import Emission, angles, probing
 from jaxhmm.emissions.base import Recipe

@@ -11,7 +11,8 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from jaxhmm import checks, frames, parameters, scoring
+from jaxhmm import frames, parameters, scoring
+from jaxhmm._utils import checks
 from jaxhmm.backends import Name
 from jaxhmm.emissions import Mixture, probing
 from jaxhmm.fit import restarts, steps

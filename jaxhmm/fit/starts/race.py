@@ -6,7 +6,8 @@ from collections.abc import Iterable
 import jax
 import numpy as np
 
-from jaxhmm import checks, frames, parameters
+from jaxhmm import frames, parameters
+from jaxhmm._utils import checks
 from jaxhmm.backends import Name
 from jaxhmm.fit.starts.course import FEWEST_ITERATIONS, Course, dataset_of, jittered
 from jaxhmm.models import Model, sharding

@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxhmm import checks, parameters
+from jaxhmm import parameters
+from jaxhmm._utils import checks
 from jaxhmm.backends.job import power_of_two
 from jaxhmm.durations import Duration
 from jaxhmm.engine.dynamics import MAX_DURATION

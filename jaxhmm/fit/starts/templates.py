@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxhmm import checks
 from jaxhmm import emissions as families
+from jaxhmm._utils import checks
 from jaxhmm.emissions import Emission, Gaussian, MultivariateGaussian, Product
 from jaxhmm.emissions.base import Recipe
 from jaxhmm.emissions.coordinatewise import Coordinatewise

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxhmm.files import PathLike
+from jaxhmm._utils.files import PathLike
 from jaxhmm.ion.formats import binary, instruments, text
 from jaxhmm.ion.formats.source import Blocks, Options, Source, naming
 

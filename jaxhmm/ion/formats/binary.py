@@ -7,7 +7,7 @@ from typing import IO
 
 import numpy as np
 
-from jaxhmm.files import PathLike
+from jaxhmm._utils.files import PathLike
 from jaxhmm.ion.formats import columns, foreign
 from jaxhmm.ion.formats.source import BLOCK, Blocks, Options, Source, find_channel
 

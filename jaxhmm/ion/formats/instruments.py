@@ -5,7 +5,7 @@ import copy
 import io
 from pathlib import Path
 
-from jaxhmm.files import PathLike
+from jaxhmm._utils.files import PathLike
 from jaxhmm.ion.formats import foreign
 from jaxhmm.ion.formats.source import BLOCK, PICOAMPERES, Blocks, Options, Source, find_channel
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxhmm.files import PathLike
+from jaxhmm._utils.files import PathLike
 from jaxhmm.ion.channels import NEAR_ZERO
 from jaxhmm.ion.formats import text
 from jaxhmm.ion.formats.source import Options, naming

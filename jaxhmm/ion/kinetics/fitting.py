@@ -11,13 +11,13 @@ import numpy as np
 from jax import Array, lax
 
 import jaxhmm as jh
+from jaxhmm._utils.linear import product
 from jaxhmm.ion.kinetics import starts
 from jaxhmm.ion.kinetics.constraints import Mechanism
 from jaxhmm.ion.kinetics.likelihoods import Likelihood
 from jaxhmm.ion.kinetics.missed import TINY
 from jaxhmm.ion.kinetics.visits import Visits
 from jaxhmm.ion.markov import equilibrium
-from jaxhmm.linear import product
 
 LAP = 15  # iterations, after which a race drops starts
 FINALISTS = 3

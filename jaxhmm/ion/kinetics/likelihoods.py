@@ -11,13 +11,13 @@ import numpy as np
 from jax import Array, lax
 
 import jaxhmm as jh
+from jaxhmm._utils.linear import product
 from jaxhmm.backends import Name
 from jaxhmm.constraints import POSITIVE
 from jaxhmm.engine import logspace
 from jaxhmm.ion import chain, markov
 from jaxhmm.ion.kinetics.missed import TINY, Partition, Table
 from jaxhmm.ion.kinetics.visits import Visits
-from jaxhmm.linear import product
 from jaxhmm.parameters import Parameter, parameter
 
 GOING_ON, AT_EQUILIBRIUM, AFTER_GAP = range(3)  # how a visit begins

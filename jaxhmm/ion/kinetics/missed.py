@@ -24,9 +24,9 @@ import numpy as np
 from jax import Array, lax
 from scipy import special
 
-from jaxhmm.compiling import Effort, compiled
+from jaxhmm._utils.compiling import Effort, compiled
+from jaxhmm._utils.linear import product
 from jaxhmm.ion.markov import sampled, stationary
-from jaxhmm.linear import product
 
 STEPS = 8  # in a panel, and the degree of the polynomials that interpolate between them
 OCTAVES = 28

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from jaxhmm import checks
-from jaxhmm.files import PathLike
+from jaxhmm._utils import checks
+from jaxhmm._utils.files import PathLike
 from jaxhmm.ion.formats.intervals import read_intervals
 from jaxhmm.ion.formats.source import naming
 from jaxhmm.ion.kinetics import adequacy, bursts, likelihoods

@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Generator, Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
-from jaxhmm.files import PathLike
+from jaxhmm._utils.files import PathLike
 from jaxhmm.polya import bases
 from jaxhmm.polya.formats.sequences import read_pieces
 

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from jaxhmm.files import PathLike
+from jaxhmm._utils.files import PathLike
 from jaxhmm.polya.formats.names import listed
 from jaxhmm.polya.formats.opening import reading
 

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import BinaryIO, TextIO
 
-from jaxhmm.files import PathLike, atomic
+from jaxhmm._utils.files import PathLike, atomic
 
 UNDECODED = "surrogateescape"
 LINES = 1000  # written at once

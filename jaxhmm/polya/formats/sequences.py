@@ -7,7 +7,7 @@ import sqlite3
 from collections.abc import Generator, Iterable, Iterator
 from typing import NamedTuple, TextIO
 
-from jaxhmm.files import PathLike
+from jaxhmm._utils.files import PathLike
 from jaxhmm.polya import bases
 from jaxhmm.polya.formats.opening import UNDECODED, reading
 

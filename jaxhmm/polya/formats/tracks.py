@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jaxhmm.files import PathLike, atomic
+from jaxhmm._utils.files import PathLike, atomic
 from jaxhmm.polya.formats.opening import UNDECODED
 from jaxhmm.polya.formats.writers import Writer
 from jaxhmm.polya.scanning import Block

@@ -5,7 +5,7 @@ import csv
 import io
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
-from jaxhmm.files import PathLike
+from jaxhmm._utils.files import PathLike
 from jaxhmm.polya.annotation import GeneSite
 from jaxhmm.polya.formats.bed import Row
 from jaxhmm.polya.formats.opening import writing
