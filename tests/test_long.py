@@ -97,11 +97,17 @@ def test_stretches_give_the_results_of_the_whole_sequence(variant, rng, monkeypa
         )
         return model.log_prob(*data, **options), model.posterior(*data, **options), best[::2], fit.model, fit.log_probs
 
-    vouched, sure = [], stretches.sure
-    monkeypatch.setattr(stretches, "sure", lambda attempt: vouched.append(bool(attempt[1][0])) or sure(attempt))
+    vouched, if_vouched = [], stretches.if_vouched
+
+    def recorded(*arguments):
+        found = if_vouched(*arguments)
+        vouched.append(found is not None)
+        return found
+
+    monkeypatch.setattr(stretches, "if_vouched", recorded)
     for length in (3 * 62 * 1024 + 1024, 3 * 62 * 1024 + 1025):  # the first stretch counts for all it can, or for 1
         assert_trees_close(results(base, length, "cpu"), results(base, length, "scan"), rtol=1e-8, atol=1e-8)
-    assert len(vouched) >= 2 * 5 * 3
+    assert len(vouched) >= 2 * 5
     assert all(vouched)
     if variant == "hmm":
         stuck = base.replace(transitions=CHAINS["left to right"])

@@ -6,9 +6,9 @@ from typing import Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
+from jaxhmm._utils.blocks import summed_by_blocks
 from jaxhmm.backends.tuning import SCORED_AT_ONCE
 
 
@@ -36,18 +36,20 @@ class Deferred(eqx.Module):
         return Deferred(self.observations, None, lambda _, y: self.function(self.family, y), self.states)
 
     def weighted(self, weights: Array) -> Array:
-        """(B,) the sum of the scores times (B, T, K) `weights`. It goes by blocks, and so does its derivative."""
-        rows, length = self.observations.shape
-        size = min(max(SCORED_AT_ONCE // (rows * self.states), 1), length)
+        """(B,) the sum of the scores times (B, T, K) `weights`."""
 
-        @jax.checkpoint
-        def block(start: Array) -> Array:
-            begin = jnp.minimum(start, length - size)  # the last block overlaps the one before
-            y, own = (lax.dynamic_slice_in_dim(x, begin, size, 1) for x in (self.observations, weights))
-            own = jnp.where((begin + jnp.arange(size, dtype=jnp.int32) >= start)[None, :, None], own, 0)
-            return (own * dataclasses.replace(self, observations=y).compute()).sum((1, 2))
+        def total(weights: Array, y: Array) -> Array:
+            return (weights * dataclasses.replace(self, observations=y).compute()).sum((1, 2))
 
-        return lax.map(block, jnp.arange(0, length, size, dtype=jnp.int32)).sum(0)
+        size = max(SCORED_AT_ONCE // (len(weights) * self.states), 1)
+        return summed_by_blocks(total, size, weights, self.observations, axis=1)
+
+    def merged(self, mapped: Deferred, merge: Callable[[Array, Any], Array]) -> Deferred | Array:
+        """After `merge` has joined an axis of `vmap` to the batch. `mapped` tells which leaves have that axis."""
+        if any(jax.tree.leaves(mapped.family)):  # a scan takes one family for all its rows
+            axes = jax.tree.map(lambda is_mapped: 0 if is_mapped else None, mapped)
+            return merge(jax.vmap(Deferred.compute, (axes,))(self), True)
+        return dataclasses.replace(self, observations=merge(self.observations, mapped.observations))
 
 
 class Pending(eqx.Module):

@@ -116,31 +116,19 @@ def _mappable(asked: Request, operation: Operation[Any]) -> Callable[[Lattice], 
 
     @run.def_vmap
     def run_mapped(size: int, mapped: list[Lattice], lattice: Lattice) -> Any:
-        flags = mapped[0]
-        if isinstance(flags.scores.emissions, Deferred) and any(jax.tree.leaves(flags.scores.emissions.family)):
-            axes = jax.tree.map(lambda is_mapped: 0 if is_mapped else None, flags.scores.emissions)
-            scores = jax.vmap(Deferred.compute, (axes,))(lattice.scores.emissions)
-            lattice, flags = _with_emissions(lattice, scores), _with_emissions(flags, True)
-        deferred = lattice.scores.emissions if isinstance(lattice.scores.emissions, Deferred) else None
-        if deferred:
-            lattice, flags = (_with_emissions(x, x.scores.emissions.observations) for x in (lattice, flags))
-        rows = lattice.scores.emissions.shape[int(flags.scores.emissions)]
+        flags, rows = mapped[0], lattice.scores.emissions.shape[-3]
 
-        def merge(x: Array, is_mapped: bool, shared: bool = False) -> Array:
+        def merge(x: Any, is_mapped: Any, shared: bool = False) -> Any:
+            if isinstance(x, Deferred):
+                return x.merged(is_mapped, merge)
             if shared and not is_mapped and len(x) == 1:
                 return x
             shape = x.shape[1 + is_mapped :]
             return jnp.broadcast_to(x, (size, rows, *shape)).reshape(size * rows, *shape)
 
         weights = jax.tree.map(functools.partial(merge, shared=True), lattice.weights, flags.weights)
-        merged = Lattice(weights, *jax.tree.map(merge, lattice[1:], flags[1:]))
-        if deferred:
-            merged = _with_emissions(merged, dataclasses.replace(deferred, observations=merged.scores.emissions))
-        found = run(merged)
+        rest = jax.tree.map(merge, lattice[1:], flags[1:], is_leaf=lambda x: isinstance(x, Deferred))
+        found = run(Lattice(weights, *rest))
         return jax.tree.map(lambda x: x.reshape(size, rows, *x.shape[1:]), found), jax.tree.map(lambda _: True, found)
 
     return run
-
-
-def _with_emissions(lattice: Lattice, emissions: Any) -> Lattice:
-    return lattice._replace(scores=lattice.scores._replace(emissions=emissions))

@@ -1,6 +1,5 @@
 """The data of a fit, cut into pieces."""
 
-import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -15,8 +14,8 @@ from jaxhmm import backends, parameters, precision
 from jaxhmm._utils import checks
 from jaxhmm._utils.compiling import Effort, compiled
 from jaxhmm.backends import Name, Request
-from jaxhmm.backends.scan import Backend
-from jaxhmm.backends.transforms import Transformable
+from jaxhmm.backends.scan import Backend, Vouched
+from jaxhmm.backends.transforms import Transformable, exactly
 from jaxhmm.fit.moments import Moments
 from jaxhmm.models import Model, pieces, running, sharding, stretches
 from jaxhmm.models.data import Batch
@@ -166,18 +165,19 @@ class Dataset:
         job = model.job(*parts[-1].batch.y.shape[:2])
         effort, self.effort = backend.effort(job), running.parameter_effort(backend, job)
 
-        def summed(backend: Backend, batch: Batch) -> tuple[Any, Any]:
-            _, dynamics, found = running.counts(backend, model, batch, defer=True)
+        def summed(own: Backend, batch: Batch) -> Vouched[tuple[Any, Any]]:
+            (_, dynamics, found), exact = running.counts(own, model, batch, defer=True)
             found = found if batch.weights is None else _weighted(found, batch.weights, effort=effort)
-            return found.log_prob, summarise(shared, batch, dynamics, found, effort=effort)
+            return (found.log_prob, summarise(shared, batch, dynamics, found, effort=effort)), exact
 
         def one(piece: Piece) -> tuple[Any, Any]:
             if divided := sharding.of(piece.batch.y):
                 return _over_shards(_on_shard, divided, (asked, model, summarise, shared), piece.batch)
             if cuts := stretches.cut(backend, model, piece.batch):
-                with contextlib.suppress(stretches.Unjoined):
-                    return _add(*running.each(lambda x: summed(x.backend, x.batch), cuts, model, asked))
-            return summed(backend, piece.batch)
+                attempts = running.each(lambda x: summed(x.backend, x.batch), cuts, model, asked)
+                if joined := stretches.if_vouched(attempts, lambda found: _add(*found)):
+                    return joined
+            return exactly(lambda x: summed(x, piece.batch), backend, model.job(*piece.batch.y.shape[:2]))
 
         results = list(running.each(one, parts, model, asked))
         values = np.zeros(sum(len(piece.rows) for piece in parts))

@@ -1,7 +1,6 @@
 """The two steps of EM. Batch and online EM share the second."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxhmm import parameters
+from jaxhmm._utils.blocks import summed_by_blocks
 from jaxhmm._utils.compiling import compiled
 from jaxhmm.emissions import Emission
 from jaxhmm.emissions.base import least_weight
@@ -19,7 +19,7 @@ from jaxhmm.models import Model, positions, tasks
 from jaxhmm.models.data import Batch
 from jaxhmm.transitions import Transition
 
-BLOCK = 4096  # observations whose statistics are summed at once: this bounds memory and rounding
+BLOCK = 4096  # observations whose statistics are summed at once
 
 
 class Totals(NamedTuple):
@@ -44,7 +44,9 @@ def totals(model: Model, batch: Batch, dynamics: Dynamics, found: Expected) -> T
 
 def emission_totals(emissions: Emission, flat: Batch, states: Array) -> tuple[Array, Any]:
     """The weight and statistics of N observations, given their (N, K) posteriors."""
-    return _by_blocks(lambda weights, y, inputs: emissions.totals(y, weights, inputs), states, flat.y, flat.inputs)
+    return summed_by_blocks(
+        lambda weights, y, inputs: emissions.totals(y, weights, inputs), BLOCK, states, flat.y, flat.inputs
+    )
 
 
 def m_step(model: Model, totals: Totals, free: Any, spread: Array, least: Any = 0.0) -> tuple[Model, Array]:
@@ -64,9 +66,8 @@ def _transition_totals(model: Model, inputs: Array | None, counts: Dynamics) -> 
 
     def statistics(moves: Array, inputs: Array) -> Any:
         moves = moves.reshape(-1, *moves.shape[-2:])
-        return _by_blocks(
-            lambda x, y: model.transitions.statistics(y, x), moves, inputs.reshape(len(moves), inputs.shape[-1])
-        )
+        inputs = inputs.reshape(len(moves), inputs.shape[-1])
+        return summed_by_blocks(lambda x, y: model.transitions.statistics(y, x), BLOCK, moves, inputs)
 
     moves, first = counts.log_transitions, counts.log_initial
     inputs = (
@@ -86,18 +87,3 @@ def _transition_totals(model: Model, inputs: Array | None, counts: Dynamics) -> 
         counts = dataclasses.replace(counts, log_durations=own.log_durations, log_tail=own.log_tail)
     first, moves = first.reshape(-1, model.num_states).sum(0), moves.reshape(-1, *moves.shape[-2:]).sum(0)
     return dataclasses.replace(counts, log_initial=first, log_transitions=moves), found
-
-
-def _by_blocks(function: Callable[..., Any], weights: Array, *columns: Any) -> Any:
-    """`function(weights, *columns)`, which is a sum over their rows and linear in `weights`."""
-    count = len(weights)
-    if count <= BLOCK:
-        return function(weights, *columns)
-    index = jnp.arange(BLOCK, dtype=jnp.int32).reshape(-1, *(1,) * (weights.ndim - 1))
-
-    def block(start: Array) -> Any:
-        begin = jnp.minimum(start, count - BLOCK)  # the last block overlaps the one before
-        own, rest = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, begin, BLOCK), (weights, columns))
-        return function(jnp.where(begin + index >= start, own, 0), *rest)
-
-    return jax.tree.map(lambda x: x.sum(0), jax.lax.map(block, jnp.arange(0, count, BLOCK, dtype=jnp.int32)))

@@ -1,6 +1,5 @@
 """Running a task on all the data: as part of the user's trace, or piece by piece in programs of our own."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -14,7 +13,6 @@ from jaxhmm._utils import checks
 from jaxhmm._utils.compiling import Effort, compiled, is_eager
 from jaxhmm._utils.threads import in_threads
 from jaxhmm.backends import Name, Request, tuning
-from jaxhmm.backends.cpu import Stretch
 from jaxhmm.backends.job import Job
 from jaxhmm.backends.scan import Backend, Operation, Vouched
 from jaxhmm.backends.transforms import Transformable, exactly
@@ -56,22 +54,18 @@ def each(function: Callable[[Any], Any], parts: Sequence[Any], model: Structure,
     return map(function, parts)
 
 
-def staged[Result](backend: Backend, operation: Operation[Result], lattice: Lattice) -> Result:
+def staged[Result](backend: Backend, operation: Operation[Result], lattice: Lattice) -> Vouched[Result]:
     """An operation in a program of its own, which so serves every family of emissions and of durations."""
-    job = Job.of(lattice)
-    if isinstance(backend, Stretch):
-        return stretches.sure(_operate(backend, operation, lattice))
-    return exactly(lambda x: _operate(x, operation, lattice, effort=_scanning(x, job)), backend, job)
+    return _operate(backend, operation, lattice, effort=_scanning(backend, Job.of(lattice)))
 
 
-def counts(backend: Backend, model: Structure, batch: Batch, defer: bool = False) -> tuple[Lattice, Dynamics, Expected]:
+def counts(
+    backend: Backend, model: Structure, batch: Batch, defer: bool = False
+) -> Vouched[tuple[Lattice, Dynamics, Expected]]:
     """The expected counts of a piece, with what they were found from."""
     lattice, dynamics = prepare(backend, model, batch, defer)
-    return (
-        lattice,
-        dynamics,
-        staged(backend, Backend.everything if type(backend) is Backend else Backend.counts, lattice),
-    )
+    found, exact = staged(backend, Backend.everything if type(backend) is Backend else Backend.counts, lattice)
+    return (lattice, dynamics, found), exact
 
 
 def prepare(backend: Backend, model: Structure, batch: Batch, defer: bool = False) -> tuple[Lattice, Dynamics]:
@@ -146,13 +140,14 @@ def _eager(
     if divided := sharding.of(batch.y):
         return _over_shards(_on_shard, divided, (task, asked, model, options), batch)[0]
     if task is tasks.infer and (cuts := stretches.cut(backend, model, batch)):
-        with contextlib.suppress(stretches.Unjoined):
-            found = each(lambda x: stretches.sure(_whole(task, x.backend, model, x.batch, options)), cuts, model, asked)
-            return stretches.join(found, cuts, batch.y.shape[1])
+        attempts = each(lambda x: _whole(task, x.backend, model, x.batch, options), cuts, model, asked)
+        if (joined := stretches.if_vouched(attempts, lambda x: stretches.join(x, cuts, batch.y.shape[1]))) is not None:
+            return joined
     job = model.job(*batch.y.shape[:2])
     if scanned is None:
         return exactly(lambda x: _whole(task, x, model, batch, options, effort=_scanning(x, job)), backend, job)
-    found = staged(backend, scanned, prepare(backend, model, batch)[0])
+    lattice, _ = prepare(backend, model, batch)
+    found = exactly(lambda x: staged(x, scanned, lattice), backend, job)
     if asked.on_cpu:  # NumPy compiles nothing for each shape
         found = jax.tree.map(np.asarray, found._replace(counts=None) if isinstance(found, Expected) else found)
     return tasks.present(model, options[0], found)

@@ -1,6 +1,6 @@
 """A very long sequence in overlapping stretches, which bound the memory and keep every core busy."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -15,8 +15,8 @@ from jaxhmm.models.pieces import aligned
 from jaxhmm.models.structure import Structure
 
 
-class Unjoined(Exception):
-    """A stretch was not vouched for, so the sequence has to go whole."""
+class _Unjoined(Exception):
+    """Ends a join early."""
 
 
 class Cut(NamedTuple):
@@ -48,10 +48,18 @@ def cut(backend: Backend, model: Structure, batch: Batch) -> list[Cut]:
     return list(map(stretch, range(length, span, 2 * span - size)))
 
 
-def sure(attempt: Vouched[Any]) -> Any:
-    if not np.asarray(attempt[1]).all():
-        raise Unjoined
-    return attempt[0]
+def if_vouched(attempts: Iterator[Vouched[Any]], combine: Callable[[Iterator[Any]], Any]) -> Any:
+    """`combine` of the stretches' results; or None, as soon as one is not vouched for."""
+
+    def sure(attempt: Vouched[Any]) -> Any:
+        if not np.asarray(attempt[1]).all():
+            raise _Unjoined
+        return attempt[0]
+
+    try:
+        return combine(map(sure, attempts))
+    except _Unjoined:
+        return None
 
 
 def join(results: Iterator[Any], cuts: list[Cut], length: int) -> Any:

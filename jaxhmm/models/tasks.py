@@ -12,13 +12,13 @@ from jaxhmm import parameters
 from jaxhmm._utils import checks
 from jaxhmm._utils.compiling import ARRAYS
 from jaxhmm.backends.deferred import Deferred
+from jaxhmm.backends.operations import smoothing, with_uniforms, without_doubles
 from jaxhmm.backends.scan import Backend, Operation, Vouched
 from jaxhmm.backends.transforms import cotangent
 from jaxhmm.engine import sampling
 from jaxhmm.engine.dynamics import Dynamics
 from jaxhmm.engine.lattice import Expected, Lattice, Scores
 from jaxhmm.engine.results import Filter, Path
-from jaxhmm.inference import smoothing, with_uniforms, without_doubles
 from jaxhmm.models.data import Batch
 from jaxhmm.models.positions import blank_padding, flatten, with_lags
 from jaxhmm.models.results import Counts, FilterState, Sample

@@ -14,7 +14,10 @@ import numpy as np
 from jaxhmm import frames, parameters, scoring
 from jaxhmm._utils import checks
 from jaxhmm.backends import Name
+from jaxhmm.backends.transforms import exactly
 from jaxhmm.emissions import Mixture, probing
+from jaxhmm.engine.dynamics import Dynamics
+from jaxhmm.engine.lattice import Expected, Lattice
 from jaxhmm.fit import restarts, steps
 from jaxhmm.fit.coordinates import Chart
 from jaxhmm.fit.dataset import Dataset, Impossible
@@ -88,7 +91,7 @@ class Course:
 
     def look(self, model: Model) -> tuple[np.ndarray, np.ndarray]:
         """The (N, K) posteriors and scores under a model."""
-        lattice, _, found = running.counts(self._backend, model, self._batch)
+        lattice, _, found = self._counts(model)
         return self._crop(found.states), self._crop(lattice.scores.emissions)
 
     def doubts(self, leader: Climb, data: Batch) -> list[int] | None:
@@ -125,7 +128,7 @@ class Course:
             self._batch = piece.batch
             job = start.job(*piece.batch.y.shape[:2])
             self._effort, dataset.effort = self._backend.effort(job), running.parameter_effort(self._backend, job)
-            lattice, self._dynamics, self._found = running.counts(self._backend, self._base.model, self._batch)
+            lattice, self._dynamics, self._found = self._counts(self._base.model)
             self._possible = self._crop(lattice.scores.emissions) > -np.inf
             pooled, collapsed = self._maximise(
                 Guess(np.ones((len(self.data.y), states)), np.ones((states, states))), False
@@ -165,6 +168,10 @@ class Course:
             found.append(np.where(np.isfinite(scores), scores, 0))
         scores = np.hstack(found)[:, :8]
         return clusters.standardise(clusters.ranks(scores - scores.mean(1, keepdims=True)))
+
+    def _counts(self, model: Model) -> tuple[Lattice, Dynamics, Expected]:
+        job = model.job(*self._batch.y.shape[:2])
+        return exactly(lambda backend: running.counts(backend, model, self._batch), self._backend, job)
 
     def _scores(self, model: Model) -> np.ndarray:
         return self._crop(running.prepare(self._backend, model, self._batch)[0].scores.emissions)
