@@ -3,6 +3,7 @@
 import enum
 import functools
 from collections.abc import Callable
+from concurrent import futures
 from typing import Any
 
 import jax
@@ -10,7 +11,10 @@ import jax.extend
 import numpy as np
 from jax.custom_batching import custom_vmap
 
+from jaxhmm._utils import threads
+
 ARRAYS = (jax.Array, jax.core.Tracer, np.ndarray, np.generic)
+TRACED = (*ARRAYS, jax.ShapeDtypeStruct)
 WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}  # where the CPU has them
 
 
@@ -39,10 +43,20 @@ def is_eager() -> bool:
     return jax.extend.core.get_opaque_trace_state() == _UNTRACED
 
 
+def outline[Tree](tree: Tree) -> Tree:
+    """The shapes and types of a tree's arrays."""
+    return jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=getattr(x, "weak_type", False)), tree
+    )
+
+
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function` under `jit`, with every leaf that is not an array held static. It must return only arrays.
 
     That restriction makes a call several times cheaper than `equinox.filter_jit`'s. A call may name its `effort=`.
+
+    A call with some `outline` among its arguments is a rehearsal. It returns the outline of its result at once, and
+    leaves another thread to compile it, so a chain of programs can be compiled side by side.
     """
 
     def on_leaves(static: Any, arrays: list[Any]) -> Any:
@@ -56,12 +70,20 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     def program(effort: Effort | None) -> Callable[..., Any]:
         return jax.jit(on_leaves, static_argnums=0, compiler_options=effort and effort.options)
 
+    compiling: list[futures.Future[Any]] = []
+
     @functools.wraps(function)
     def call(*arguments: Any, effort: Effort = Effort.FULL) -> Any:
         leaves, structure = jax.tree.flatten(arguments)
-        others = tuple([None if isinstance(x, ARRAYS) else x for x in leaves])
+        others = tuple([None if isinstance(x, TRACED) else x for x in leaves])
         arrays = [x if other is None else None for x, other in zip(leaves, others, strict=True)]
         static = structure, others, tuple(map(type, others))
+        if jax.ShapeDtypeStruct in map(type, arrays):
+            lowered = program(effort).lower(static, arrays)
+            compiling.append(threads.start(lowered.compile))
+            return outline(lowered.out_info)
+        if compiling:  # an error there comes up again below
+            compiling[:] = futures.wait(compiling).not_done
         return program(effort if is_eager() else None)(static, arrays)  # only an outermost `jit` takes options
 
     return call

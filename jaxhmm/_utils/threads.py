@@ -30,26 +30,15 @@ def cores() -> int:
 
 
 def in_threads[Item, Result](function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """`map`, which works only a few items ahead of its reader.
-
-    It stays on the caller's thread if that is one of its own, and in JAX's debugging modes.
-    """
-    if threading.current_thread().name.startswith(NAME) or any(getattr(jax.config, name) for name in DEBUGGING):
+    """`map`, which works only a few items ahead of its reader."""
+    if not may_spread():
         yield from map(function, items)
         return
-    values, ahead = [setting.value for setting in SETTINGS], 2 * cores()
-
-    def work(item: Item) -> Result:
-        with contextlib.ExitStack() as stack:
-            for setting, value in zip(SETTINGS, values, strict=True):
-                if setting.value != value:
-                    stack.enter_context(setting(value))
-            return function(item)
-
+    ahead = 2 * cores()
     pending: collections.deque[Future[Result]] = collections.deque()
     try:
         for item in items:
-            pending.append(_pool(os.getpid()).submit(work, item))
+            pending.append(start(function, item))
             if len(pending) > ahead:
                 yield pending.popleft().result()
         while pending:
@@ -57,6 +46,26 @@ def in_threads[Item, Result](function: Callable[[Item], Result], items: Iterable
     finally:
         for future in pending:
             future.cancel()
+
+
+def may_spread() -> bool:
+    """Work stays on the caller's thread if that is one of ours, and in JAX's debugging modes."""
+    ours = threading.current_thread().name.startswith(NAME)
+    return not (ours or any(getattr(jax.config, name) for name in DEBUGGING))
+
+
+def start[Result](function: Callable[..., Result], *arguments: Any) -> Future[Result]:
+    """Call a function on another thread, with this one's settings of JAX."""
+    values = [setting.value for setting in SETTINGS]
+
+    def work() -> Result:
+        with contextlib.ExitStack() as stack:
+            for setting, value in zip(SETTINGS, values, strict=True):
+                if setting.value != value:
+                    stack.enter_context(setting(value))
+            return function(*arguments)
+
+    return _pool(os.getpid()).submit(work)
 
 
 @functools.cache

@@ -11,8 +11,8 @@ import numpy as np
 from jax import Array
 
 from jaxhmm import backends, parameters, precision
-from jaxhmm._utils import checks
-from jaxhmm._utils.compiling import Effort, compiled
+from jaxhmm._utils import checks, threads
+from jaxhmm._utils.compiling import Effort, compiled, outline
 from jaxhmm.backends import Name, Request
 from jaxhmm.backends.scan import Backend, Vouched
 from jaxhmm.backends.transforms import Transformable, exactly
@@ -162,13 +162,7 @@ class Dataset:
         asked, backend, parts = self.plan(model, given, runs)
         if not parts:
             return np.zeros(0), None
-        job = model.job(*parts[-1].batch.y.shape[:2])
-        effort, self.effort = backend.effort(job), running.parameter_effort(backend, job)
-
-        def summed(own: Backend, batch: Batch) -> Vouched[tuple[Any, Any]]:
-            (_, dynamics, found), exact = running.counts(own, model, batch, defer=True)
-            found = found if batch.weights is None else _weighted(found, batch.weights, effort=effort)
-            return (found.log_prob, summarise(shared, batch, dynamics, found, effort=effort)), exact
+        summed = self._summing(model, summarise, shared, backend, parts)
 
         def one(piece: Piece) -> tuple[Any, Any]:
             if divided := sharding.of(piece.batch.y):
@@ -185,6 +179,31 @@ class Dataset:
             values[piece.rows] = sharding.to_host(found)[: len(piece.rows)]
         alone = len(parts) == 1 and not sharding.of(parts[0].batch.y)
         return values, results[0][1] if alone else _add(*(sums for _, sums in results))
+
+    def rehearse(self, model: Model, summarise: Summarise, shared: Any, runs: float = 0) -> Any:
+        """Start to compile the programs of `expect`. Returns the outline of its sums, or None if it cannot tell."""
+        if self._given is None or not threads.may_spread():
+            return None
+        _, backend, parts = self.plan(model, self._given, runs)
+        batch = parts[0].batch
+        if not checks.on_host(model, batch) or stretches.cut(backend, model, batch):
+            return None
+        (_, sums), _ = self._summing(model, summarise, shared, backend, parts)(backend, outline(batch))
+        return sums
+
+    def _summing(
+        self, model: Model, summarise: Summarise, shared: Any, planned: Backend, parts: list[Piece]
+    ) -> Callable[[Backend, Batch], Vouched[tuple[Any, Any]]]:
+        """The work on one piece: its log-likelihoods and its sums."""
+        job = model.job(*parts[-1].batch.y.shape[:2])
+        effort, self.effort = planned.effort(job), running.parameter_effort(planned, job)
+
+        def summed(backend: Backend, batch: Batch) -> Vouched[tuple[Any, Any]]:
+            (_, dynamics, found), exact = running.counts(backend, model, batch, defer=True)
+            found = found if batch.weights is None else _weighted(found, batch.weights, effort=effort)
+            return (found.log_prob, summarise(shared, batch, dynamics, found, effort=effort)), exact
+
+        return summed
 
     def _read(self, y: Any, lengths: Any = None, inputs: Any = None, allowed: Any = None, weights: Any = None) -> Any:
         given = self.model.read(y, lengths, inputs, allowed)

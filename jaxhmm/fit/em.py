@@ -74,6 +74,7 @@ def fit_em[Fitted: Model](
             prior and prior.checked(start),
             tolerance,
         )
+        run.rehearse(max_iterations - 1)
         for iteration in progress.track(range(1, max_iterations + 1), max_iterations, "EM", progress_bar):
             if run.iterate(max_iterations - iteration):
                 break
@@ -129,16 +130,24 @@ class Climb:
         self._before, self.model, self.collapsed = self.model, new, collapsed
         return False
 
+    def rehearse(self, most_left: int = 0) -> None:
+        """Compile an iteration's programs side by side."""
+        runs = min(self.watch.foreseen(), most_left)
+        if (totals := self.dataset.rehearse(self.model, steps.totals, self.model, runs)) is not None:
+            self._m_step(totals)
+
     def maximise(self, totals: steps.Totals) -> tuple[Model, np.ndarray, float, float]:
         """The M-step's model, its collapsed states, the size of its largest move, and the present log-prior."""
-        leaves, structure = jax.tree.flatten(self.model)
-        size = sum(getattr(x, "size", 0) for x in leaves)
-        small = not self.model.longest and size <= FEW_PARAMETERS
-        effort = Effort.LEAST if small else self.dataset.effort if size <= MANY_PARAMETERS else Effort.FULL
-        arrays, report = _maximise(self.model, totals, self.free, self.dataset.spread, self.prior, effort=effort)
+        (leaves, structure), (arrays, report) = jax.tree.flatten(self.model), self._m_step(totals)
         new = jax.tree.unflatten(structure, [old if x is None else x for old, x in zip(leaves, arrays, strict=True)])
         report = np.asarray(report)
         return new, report[2:] > 0, float(report[0]), float(report[1])
+
+    def _m_step(self, totals: steps.Totals) -> Any:
+        size = sum(getattr(x, "size", 0) for x in jax.tree.leaves(self.model))
+        small = not self.model.longest and size <= FEW_PARAMETERS
+        effort = Effort.LEAST if small else self.dataset.effort if size <= MANY_PARAMETERS else Effort.FULL
+        return _maximise(self.model, totals, self.free, self.dataset.spread, self.prior, effort=effort)
 
 
 @compiled

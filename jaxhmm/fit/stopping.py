@@ -11,6 +11,7 @@ from jaxhmm.constraints import ROUNDING
 NO_WEIGHT = 1e-3  # observations
 WINDOW = 5  # iterations over which a gradient fit must have stopped gaining
 SLOWEST_RATE = 0.999
+FORESIGHT = 4  # times the iterations so far. An early plateau would promise thousands more
 
 
 def check(max_iterations: int, tolerance: float | None) -> None:
@@ -71,7 +72,8 @@ class Watch:
             return math.inf
         if len(self.steps) <= WINDOW or not self._rate() or not self.left > self.tolerance > 0:
             return 0
-        return math.log(self.tolerance / self.left) / math.log(self._rate() ** 2)
+        needed = math.log(self.tolerance / self.left) / math.log(self._rate() ** 2)
+        return min(needed, FORESIGHT * len(self.steps))
 
     def has_stalled(self, log_prob: float, slope: float) -> bool:
         """Note an iteration of gradient ascent. `slope` is the gradient's norm per observation."""

@@ -124,6 +124,7 @@ class Course:
             start = parameters.cast(self.template, dataset.dtype)
             self._free = free_mask(start, ())
             self._base = Climb(*frames.anchor(start, self._free, *dataset.frames), dataset, None, None)
+            self._base.rehearse()
             _, self._backend, (piece,) = dataset.plan(start, next(dataset.groups()))
             self._batch = piece.batch
             job = start.job(*piece.batch.y.shape[:2])
