@@ -23,15 +23,16 @@ class Effort(enum.Enum):
 
     LEAST = 0  # compiles in a third of the time, and runs 3 to 10 times as long
     QUICK = 1
-    FULL = 2
+    FULL = 2  # LLVM's level 3 unrolls a copy of 64 lanes into scalar moves, which makes a scan a third slower
 
-    @property
-    def options(self) -> dict[str, Any]:
-        if self is Effort.FULL:
-            # XLA hands sums to a library that takes 3 to 10 times as long over short axes, such as the states.
-            only_products = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
-            return WIDE_VECTORS | (only_products if jax.__version_info__ < (0, 13) else {})  # it may not last
-        return WIDE_VECTORS | {"xla_backend_optimization_level": self.value, "xla_llvm_disable_expensive_passes": True}
+    def options(self, unoptimised: bool) -> dict[str, Any]:
+        level = 0 if unoptimised else self.value
+        options: dict[str, Any] = WIDE_VECTORS | {"xla_backend_optimization_level": level}
+        if self is not Effort.FULL:
+            return options | {"xla_llvm_disable_expensive_passes": True}
+        # XLA hands sums to a library that takes 3 to 10 times as long over short axes, such as the states.
+        only_products = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+        return options | (only_products if jax.__version_info__ < (0, 13) else {})  # it may not last
 
 
 with jax.core.eval_context():
@@ -45,9 +46,11 @@ def is_eager() -> bool:
 
 def outline[Tree](tree: Tree) -> Tree:
     """The shapes and types of a tree's arrays."""
-    return jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=getattr(x, "weak_type", False)), tree
-    )
+
+    def one(x: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=getattr(x, "weak_type", False))
+
+    return jax.tree.map(one, tree)
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -67,8 +70,8 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     on_leaves.__name__ = function.__name__
 
     @functools.cache
-    def program(effort: Effort | None) -> Callable[..., Any]:
-        return jax.jit(on_leaves, static_argnums=0, compiler_options=effort and effort.options)
+    def program(effort: Effort | None, unoptimised: bool) -> Callable[..., Any]:
+        return jax.jit(on_leaves, static_argnums=0, compiler_options=effort and effort.options(unoptimised))
 
     compiling: list[futures.Future[Any]] = []
 
@@ -78,13 +81,15 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
         others = tuple([None if isinstance(x, TRACED) else x for x in leaves])
         arrays = [x if other is None else None for x, other in zip(leaves, others, strict=True)]
         static = structure, others, tuple(map(type, others))
+        unoptimised = jax.config.read("jax_disable_most_optimizations")
+        chosen = program(effort if is_eager() else None, unoptimised)  # only an outermost `jit` takes options
         if jax.ShapeDtypeStruct in map(type, arrays):
-            lowered = program(effort).lower(static, arrays)
+            lowered = chosen.lower(static, arrays)
             compiling.append(threads.start(lowered.compile))
             return outline(lowered.out_info)
         if compiling:  # an error there comes up again below
             compiling[:] = futures.wait(compiling).not_done
-        return program(effort if is_eager() else None)(static, arrays)  # only an outermost `jit` takes options
+        return chosen(static, arrays)
 
     return call
 

@@ -95,9 +95,15 @@ class FusedLoops(Loops):
 FUSED = FusedLoops()
 
 
-def stepwise(step: Callable[..., Any], reverse: bool = False) -> Callable[..., Any]:
-    """The step of a sweep that has nothing to do in a chunk but a `step` at each position."""
-    return functools.partial(lax.scan, functools.partial(lax.scan, step, reverse=reverse), reverse=reverse)
+def stepwise(step: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """A `lax.scan` over the positions of a chunk. One scan for each block would copy each array three times more."""
+
+    def chunk(carry: Any, xs: Any) -> Any:
+        blocks = jax.tree.leaves(xs)[0].shape[:2]
+        carry, ys = lax.scan(step, carry, jax.tree.map(lambda x: lax.collapse(x, 0, 2), xs), **options)
+        return carry, jax.tree.map(lambda y: y.reshape(*blocks, *y.shape[1:]), ys)
+
+    return chunk
 
 
 def pick(rows: Array, index: Array) -> Array:

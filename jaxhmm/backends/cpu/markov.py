@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxhmm.backends.cpu.domains import Logs
-from jaxhmm.backends.cpu.fused import absorb
+from jaxhmm.backends.cpu.fused import absorb, stepwise
 from jaxhmm.backends.cpu.problem import Positions, Tables
 from jaxhmm.backends.cpu.product import Factor, share
 from jaxhmm.backends.cpu.transitions import Matrix, Transitions
@@ -38,7 +38,7 @@ def forward(domain: Logs, weights: Tables, carry: Forward, chunk: Positions) -> 
         scale, emissions = absorb(loops, carry.scale, predicted, position.emissions)
         return Forward(predicted + emissions, scale), (carry.open, predicted)
 
-    return lax.scan(lambda carry, block: lax.scan(step, carry, block), carry, chunk)
+    return stepwise(step)(carry, chunk)
 
 
 def finish(last: Array, counts: Tables) -> Backward:

@@ -3,13 +3,13 @@
 The initial and closing weights are already part of the first and last likelihoods.
 """
 
-import functools
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxhmm.backends.cpu.domains import Linear
+from jaxhmm.backends.cpu.fused import stepwise
 from jaxhmm.backends.cpu.markov import Backward, Forward, finish, start
 from jaxhmm.backends.cpu.problem import Positions, Tables
 from jaxhmm.backends.loops import same
@@ -30,8 +30,7 @@ def forward(domain: Linear, weights: Tables, carry: Forward, chunk: Positions) -
         return domain.emit(jnp.where(position.first, 1, predicted), position.emissions), (weight, total)
 
     # A step on a few numbers spends its time waiting for those of the last to pass through memory.
-    block = functools.partial(lax.scan, step, unroll=4 if carry.open.size <= 4 else 1)
-    weight, (before, totals) = lax.scan(block, carry.open, chunk)
+    weight, (before, totals) = stepwise(step, unroll=4 if carry.open.size <= 4 else 1)(carry.open, chunk)
     return Forward(weight, carry.scale.add(loops.sum(same, loops.sum(same, jnp.log(totals))))), before
 
 
@@ -44,19 +43,15 @@ def backward(domain: Linear, weights: Tables, carry: Backward, chunk: Positions,
 
     def step(carry: Any, inputs: tuple[Array, Array]) -> Any:
         (states, changes, initial), (before, first) = carry, inputs
-        ratio = logspace.divide(states, loops.through(before, matrix))
+        # Dividing by the sum, which is 1 but for rounding, stops that from drifting.
+        ratio = logspace.divide(states, loops.through(before, matrix) * loops.sum(same, states))
         # Moves and stays flow back apart, since their difference would lose a rare move to rounding.
         moved = before * loops.through(ratio, moves)
         carry = moved + before * stays * ratio, moved, jnp.where(first, states, initial)
         return carry, (states, ratio if count else changes)
 
-    def block(carry: Any, inputs: Any) -> Any:
-        (states, changes, initial), found = lax.scan(step, carry, inputs, reverse=True)
-        norm = logspace.divide(1, loops.sum(same, states))
-        return (states * norm, changes * norm, initial), found
-
     inner = carry.states, carry.changes, carry.counts.initial
-    (earlier, moved, initial), (states, other) = lax.scan(block, inner, (trace, chunk.first), reverse=True)
+    (earlier, moved, initial), (states, other) = stepwise(step, reverse=True)(inner, (trace, chunk.first))
     counts = carry.counts._replace(initial=initial)
     if count:
         flows = loops.outer_sum(*(x.reshape(-1, *earlier.shape) for x in (trace, other)))

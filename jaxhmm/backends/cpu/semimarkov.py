@@ -91,10 +91,11 @@ def backward(domain: Domain, weights: Tables, carry: Backward, chunk: Positions,
         recent = recent.begin(step.starts)
         return recent.emit(domain, step.emissions), recent
 
-    def replay_block(before: Array, steps: Step) -> Any:
+    def replay_block(before: Array, steps: Step) -> tuple[Array, Array]:
+        """Only the window is kept. The recent rows of a whole chunk would not fit the cache."""
         opened = window.alive(before)
-        recent, recents = lax.scan(replay_step, window.empty(zero), steps)
-        return window.advance(opened, recent), (opened, recents)
+        recent, _ = lax.scan(lambda *x: (replay_step(*x)[0], None), window.empty(zero), steps)
+        return window.advance(opened, recent), opened
 
     def step(carry: Any, inputs: Any) -> Any:
         (ends, pending, outlasting, initial, lasted), (position, here, recent, old) = carry, inputs
@@ -114,7 +115,8 @@ def backward(domain: Domain, weights: Tables, carry: Backward, chunk: Positions,
         return carry, (states, ends, from_old, flow if count else None)
 
     def block(carry: Backward, inputs: Any) -> Any:
-        positions, steps, old_ends, (opened, recents) = inputs
+        positions, steps, old_ends, opened = inputs
+        _, recents = lax.scan(replay_step, window.empty(zero), steps)
         outlasting = window.retreat(opened, carry.pending)
         lasted: Any = jnp.zeros((2 * width, *zero.shape), zero.dtype) if count else None
         inner = carry.ends, carry.pending[:width], loops.sum(same, outlasting), carry.counts.initial, lasted
