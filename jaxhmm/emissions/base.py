@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Self
 
@@ -199,9 +200,9 @@ def weighted_sum(weights: Array, values: Array) -> Array:
 
 
 def _sum_rows(x: Array) -> Array:
-    """The sum over the first axis. XLA vectorises along rows, so short ones are first laid end to end."""
-    if len(x) % 32 == 0 and len(x) > 32:
-        x = x.reshape(32, -1).sum(0).reshape(-1, *x.shape[1:])
+    """The sum over the first axis. XLA vectorises the addition of whole parts, but not a reduction of short rows."""
+    if len(x) % 8 == 0 and len(x) > 32:
+        x = functools.reduce(jnp.add, jnp.split(x, 8))
     return x.sum(0)
 
 

@@ -1,5 +1,6 @@
 """Transitions by multinomial regression on covariates."""
 
+import math
 from typing import Any, Self
 
 import equinox as eqx
@@ -69,12 +70,8 @@ class Logistic(Transition, Selecting, Framed):
     def log_matrices(self, inputs: Array) -> Array:
         """(..., K, K) log-probabilities, for `inputs` (..., P)."""
         inputs = self.select(inputs)
-        centred = inputs if self.frame is None else inputs - jnp.broadcast_to(self.frame.origin, inputs.shape)
-        logits = product("...p,ijp->...ij", centred, self.coefficients)
-        logits = jnp.where(
-            self._possible.reshape(_rank(logits)), logits + self.intercept.reshape(_rank(logits)), -jnp.inf
-        )
-        return logits - logspace.finite(logspace.total(logits, -1))[..., None]
+        flat = inputs.reshape(math.prod(inputs.shape[:-1]), inputs.shape[-1])
+        return jnp.moveaxis(self._log_probs(flat), -1, 0).reshape(*inputs.shape[:-1], *self.intercept.shape)
 
     def possible_moves(self) -> np.ndarray:
         return self._possible
@@ -133,16 +130,14 @@ class Logistic(Transition, Selecting, Framed):
     def statistics(self, inputs: Array, counts: Array) -> tuple[Array, Array]:
         """The gradient and curvature of the expected log-likelihood, from `inputs` (N, P) and `counts` (N, K, K)."""
         assert self.frame is not None
-        design = jnp.pad(
-            (self.select(inputs) - self.frame.origin[None]) / self.frame.radius[None],
-            ((0, 0), (1, 0)),
-            constant_values=1,
-        )
-        probs = jnp.exp(self.log_matrices(inputs))
-        expected = counts.sum(-1, keepdims=True) * probs
+        inputs, counts = self.select(inputs), jnp.moveaxis(counts, 0, -1)
+        design = (inputs.T - self.frame.origin[:, None]) / self.frame.radius[:, None]
+        design, probs = jnp.pad(design, ((1, 0), (0, 0)), constant_values=1), jnp.exp(self._log_probs(inputs))
+        expected = counts.sum(1, keepdims=True) * probs
         eye = jnp.eye(len(self.intercept), dtype=probs.dtype)
-        spread = expected[..., None] * (eye[None, None] - probs[:, :, None])
-        return product("nij,nq->ijq", counts - expected, design), product("nijl,nq,nr->ijqlr", spread, design, design)
+        spread = expected[:, :, None] * (eye[None, :, :, None] - probs[:, None])
+        curvature = product("ijln,qrn->ijqlr", spread, design[:, None] * design[None])
+        return product("ijn,qn->ijq", counts - expected, design), curvature
 
     def m_step(self, statistics: tuple[Array, ...], free: Self) -> Self:
         """A Newton step, damped so that it cannot lower the fit.
@@ -160,6 +155,13 @@ class Logistic(Transition, Selecting, Framed):
         coefficients = self.coefficients + step[..., 1:] / self.frame.radius[None, None]
         return self.edit(intercept=self.intercept + step[..., 0], coefficients=coefficients)
 
+    def _log_probs(self, selected: Array) -> Array:
+        """(K, K, N), for the (N, P) inputs that it reads. With the positions last, the sums over states vectorise."""
+        centred = selected if self.frame is None else selected - self.frame.origin[None]
+        logits = product("ijp,np->ijn", self.coefficients, centred) + self.intercept[..., None]
+        logits = jnp.where(self._possible[..., None], logits, -jnp.inf)
+        return logits - logspace.finite(logspace.total(logits, 1))[:, None]
+
     @property
     def _possible(self) -> np.ndarray:
         return np.ones(self.intercept.shape, bool) if self.possible is None else np.array(self.possible)
@@ -167,7 +169,3 @@ class Logistic(Transition, Selecting, Framed):
     @property
     def _reference(self) -> np.ndarray:
         return np.where(self._possible.diagonal(), np.arange(self.num_states), self._possible.argmax(1))
-
-
-def _rank(matrices: Array) -> tuple[int, ...]:
-    return (1,) * (matrices.ndim - 2) + matrices.shape[-2:]
