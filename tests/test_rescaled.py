@@ -97,6 +97,18 @@ def test_padding_is_not_scored_as_an_observation(states, rng):
     np.testing.assert_allclose(found.states[1], np.pad(expected.states, ((0, 3), (0, 0))), atol=1e-12)
 
 
+def test_a_filter_of_many_states_takes_ragged_and_impossible_rows_and_goes_on(rng):
+    probs = np.pad(laws(rng, (32, 4)), ((0, 0), (0, 1)))  # no state gives a 4
+    model, y = jh.HMM(laws(rng, 32), laws(rng, (32, 32)), E.Categorical(probs)), rng.integers(0, 4, (4, 10))
+    y[2, 3], lengths, found = 4, np.array([10, 7, 10, 0]), {}
+    for backend in ("cpu", "scan"):
+        first = model.filter(y, lengths, backend=backend)
+        found[backend] = first[:3], model.filter(y, lengths[::-1], state=first.state, backend=backend)[:3]
+    assert_trees_close(found["cpu"], found["scan"], atol=1e-12, equal_nan=False)
+    expected = oracles.recursion(model, np.log(probs.T[np.r_[y[1, :7], y[1]]]))
+    assert sum(x[0][1].sum() for x in found["cpu"]) == pytest.approx(expected.log_prob, rel=1e-12)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("mode", [jax.disable_jit, lambda: jax.debug_nans(True), jax.checking_leaks])
 def test_debugging_modes_see_no_fault_in_a_retry(mode, float32):

@@ -2,17 +2,17 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxhmm.backends.cpu import causal, rescaled
+from jaxhmm.backends.cpu import causal, rescaled, wide
 from jaxhmm.backends.cpu.causal import Position, Process
 from jaxhmm.backends.cpu.domains import Logs
 from jaxhmm.backends.cpu.fused import FUSED, FusedLoops, stepwise
 from jaxhmm.backends.cpu.problem import Positions, Problem, Tables
-from jaxhmm.backends.cpu.tiles import Output, Tiles
+from jaxhmm.backends.cpu.tiles import Filtered, Output, Tiles
 from jaxhmm.backends.cpu.transitions import Transitions
 from jaxhmm.backends.deferred import computed
 from jaxhmm.backends.loops import same
@@ -20,12 +20,6 @@ from jaxhmm.backends.scan import Vouched, vouched
 from jaxhmm.engine import logspace
 from jaxhmm.engine.lattice import Lattice
 from jaxhmm.engine.results import Filter
-
-
-class Filtered(NamedTuple):
-    log_probs: Array
-    states: Array
-    predicted: Array
 
 
 def filter(hopeful: bool, tiles: Tiles, lattice: Lattice) -> Vouched[Filter[Array]]:
@@ -37,6 +31,7 @@ def filter(hopeful: bool, tiles: Tiles, lattice: Lattice) -> Vouched[Filter[Arra
     problem = Problem(Tables(start, None, weights.transitions), Problem.of(lattice).scores)
     # No later proof would do: the state must hold every weight that the next call's data could favour.
     linear, logs = (functools.partial(tiles, x, problem) for x in (_scan_weights, _scan_logs))
+    linear = functools.partial(wide.filter, problem, lengths) if wide.suits(problem) else linear
     (_, exact), after, found = (
         lax.cond(rescaled.needs_no_proof(weights.transitions), linear, logs) if hopeful else logs()
     )

@@ -27,6 +27,14 @@ class Decoded(NamedTuple):
     ends: Array | None = None  # (T,) None in a Markov model, whose segments end where the state changes
 
 
+class Filtered(NamedTuple):
+    """A `Filter`'s arrays over time."""
+
+    log_probs: Any
+    states: Any
+    predicted: Any
+
+
 def over_tiles(recursion: Recursion, problem: Problem, lengths: Array | None, spans: Spans | None) -> Output:
     """Run `recursion` on a batch. With `spans`, each sequence is a tile of its own."""
     batch, layout = problem.scores.emissions.shape[0], Layout.of(problem, LANES if spans else 1)
