@@ -6,7 +6,7 @@ import pytest
 
 import jaxhmm as jh
 from jaxhmm import backends
-from jaxhmm.backends import Backend, Cpu, Gpu
+from jaxhmm.backends import Backend, Cpu, Gpu, tuning
 from jaxhmm.backends.job import Job
 from jaxhmm.engine import backward
 from tests import oracles
@@ -178,6 +178,16 @@ def test_a_small_analysis_shares_its_programs(float32, compilations, rng):
     assert not compilations
     analyse(500, 4)
     assert len(compilations) <= 3  # the scans are those of 3 states
+
+
+def test_a_batch_that_is_cut_up_for_spans_gets_them(rng):
+    spanned = 0
+    for rows, length, states in np.exp(rng.uniform([1, 8, 1], [6, 12, 3], (300, 3))).astype(int).tolist():
+        job = Job(rows, length, states, 0)
+        if tuning.span_passes(job):
+            spanned += 1
+            assert tuning.span_passes(job._replace(rows=Cpu().plan(job, 1)[0])), job
+    assert spanned > 50
 
 
 def test_large_batches_of_many_shapes_come_to_share_programs(monkeypatch):

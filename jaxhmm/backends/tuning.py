@@ -46,7 +46,9 @@ SMALLEST_PIECE = 2**15  # anything less is done before another thread could star
 CHUNK_BYTES = 127 * 1024  # XLA does not fuse a loop that touches larger arrays
 LANES = 64  # LLVM unrolls shorter loops before it can vectorise them
 LARGEST_WINDOW = 4096  # rows times states. LANES larger ones would not fit the cache
-MARKOV_BLOCK = 8  # positions between an HMM's renormalisations
+LARGEST_TILE = 6 * 2**20  # numbers in an array of LANES sequences. Larger ones get fresh pages from the system
+FRESH_PAGES = 2  # how many times as long that makes a posterior take
+MARKOV_BLOCK = 8  # positions in a block of an HMM
 PLAIN_RUN = 128  # steps of the plain scan in one kernel
 ROWS_PER_PASS = 8  # terms of a reduction that are added in one pass over memory
 WIDE_STATES, WIDE_ROWS = 32, 4  # from here on, a matrix library beats fused loops
@@ -87,7 +89,9 @@ def span_passes(job: Job) -> int:
     Each pass lengthens the overlap by a span. Together they cost little more than the scan that they replace.
     """
     again = LANES * forgetting(job) / max(job.length, 1)  # the share of the positions that are scanned twice
-    gain = min(_costs(job.rows, job.states, bool(job.longest))) / (job.rows * job.states * (1.1 + again))
+    together, alone = _costs(job.rows, job.states, bool(job.longest))
+    together *= FRESH_PAGES if job.traces and LANES * job.numbers > LARGEST_TILE else 1
+    gain = min(together, alone) / (job.rows * job.states * (1.1 + again))
     suited = gain > 1.3 and again <= 1 and job.longest * job.states <= LARGEST_WINDOW
     return min(round(2 * gain), 8) if suited and job.rows * job.length >= LEAST_SPANNED else 0
 

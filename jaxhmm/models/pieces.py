@@ -135,16 +135,15 @@ def aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
 
 
 def _split_list(sequences: list[Batch], job: Job, backend: Backend) -> list[Piece]:
+    """From the longest sequence down. Those of one padded length go together, and shorter ones fill any spare rows."""
     lengths = [len(x.y) for x in sequences]
-    order = sorted(range(len(lengths)), key=lengths.__getitem__)
-    groups = {padded: list(rows) for padded, rows in itertools.groupby(order, lambda i: padded_length(lengths[i]))}
-    for shorter, longer in itertools.pairwise(list(groups)):
-        if len(groups[shorter]) * job._replace(length=longer).numbers <= tuning.CPU_PIECE:
-            groups[longer] += groups.pop(shorter)  # padding is cheaper than compiling
-    pieces = []
-    for length, members in groups.items():
-        size, padded = backends.plan(backend, job._replace(rows=len(members), length=length), cores(), exact=False)
-        for start in range(0, len(members), size):
-            rows = members[start : start + size]
+    left, pieces = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True), []
+    while left:
+        job = job._replace(length=padded_length(lengths[left[0]]))
+        count = sum(padded_length(lengths[i]) == job.length for i in left)
+        count = min(count + tuning.CPU_PIECE // job.numbers, len(left))  # padding these is cheaper than compiling
+        size, padded = backends.plan(backend, job._replace(rows=count), cores(), exact=False)
+        for _ in range(0, count, size):
+            rows, left = left[:size], left[size:]
             pieces.append(Piece(stack_batches([sequences[i] for i in rows], size, padded), rows))
     return pieces

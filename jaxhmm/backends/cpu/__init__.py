@@ -49,11 +49,13 @@ class Cpu(Backend):
         size, semi_markov = job.numbers, bool(job.longest)
         threads = max(1, min(workers, job.rows * size * (4 if semi_markov else 1) // tuning.SMALLEST_PIECE))
         lanes = tuning.lanes_for(share := -(-job.rows // threads), job.states, semi_markov)
-        if lanes * size > tuning.LANES * tuning.CPU_PIECE or tuning.span_passes(job._replace(rows=share)):
+        spanned = tuning.span_passes(job._replace(rows=share))
+        if spanned or lanes * size > tuning.LANES * tuning.CPU_PIECE:
             lanes = 1
         tiles = -(-job.rows // lanes)
         pieces = threads * -(-job.rows * size // (threads * tuning.CPU_PIECE * (1 if job.traces else 4)))
-        return min(job.rows, lanes * -(-tiles // pieces)), job.length
+        least = -(-tuning.LEAST_SPANNED // job.length) if spanned else 1  # a smaller piece would not take spans
+        return min(job.rows, max(lanes * -(-tiles // pieces), least)), job.length
 
     def stretch(self, job: Job) -> int:
         return tuning.stretch_span(job) if self.hopeful else 0
