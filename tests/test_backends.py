@@ -1,5 +1,7 @@
 """The contract of a back end: each is held to enumeration, and to the inputs that break rescaled recursions."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import jax
 import numpy as np
 import pytest
@@ -178,6 +180,17 @@ def test_a_small_analysis_shares_its_programs(float32, compilations, rng):
     assert not compilations
     analyse(500, 4)
     assert len(compilations) <= 3  # the scans are those of 3 states
+
+
+def test_fits_on_the_users_threads_all_finish(rng):
+    def fit(states):
+        model = random_model(np.random.default_rng(states), "hmm", states)
+        return jh.fit_em(model, y, max_iterations=2, tolerance=None).log_probs[0], model.log_prob(y).sum()
+
+    y = rng.normal(1, 1, (3, 20))  # in pieces, which share the pool of threads with the compiler
+    with ThreadPoolExecutor(3) as pool:
+        for reported, expected in pool.map(fit, (2, 3, 4), timeout=300):
+            assert reported == pytest.approx(expected)
 
 
 def test_a_batch_that_is_cut_up_for_spans_gets_them(rng):

@@ -48,6 +48,8 @@ def outline[Tree](tree: Tree) -> Tree:
     """The shapes and types of a tree's arrays."""
 
     def one(x: Any) -> jax.ShapeDtypeStruct:
+        if isinstance(x, jax.ShapeDtypeStruct):
+            return x
         return jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=getattr(x, "weak_type", False))
 
     return jax.tree.map(one, tree)
@@ -70,10 +72,16 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     on_leaves.__name__ = function.__name__
 
     @functools.cache
-    def program(effort: Effort | None, unoptimised: bool) -> Callable[..., Any]:
+    def program(effort: Effort | None, unoptimised: bool) -> jax.stages.Wrapped:
         return jax.jit(on_leaves, static_argnums=0, compiler_options=effort and effort.options(unoptimised))
 
     compiling: list[futures.Future[Any]] = []
+
+    @functools.lru_cache
+    def rehearse(chosen: jax.stages.Wrapped, static: Any, shapes: tuple[Any, ...]) -> Any:
+        lowered = chosen.lower(static, list(shapes))
+        compiling.append(threads.start(lowered.compile))
+        return outline(lowered.out_info)
 
     @functools.wraps(function)
     def call(*arguments: Any, effort: Effort = Effort.FULL) -> Any:
@@ -84,11 +92,10 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
         unoptimised = jax.config.read("jax_disable_most_optimizations")
         chosen = program(effort if is_eager() else None, unoptimised)  # only an outermost `jit` takes options
         if jax.ShapeDtypeStruct in map(type, arrays):
-            lowered = chosen.lower(static, arrays)
-            compiling.append(threads.start(lowered.compile))
-            return outline(lowered.out_info)
-        if compiling:  # an error there comes up again below
-            compiling[:] = futures.wait(compiling).not_done
+            return rehearse(chosen, static, tuple(outline(arrays)))
+        if compiling:  # waiting for one that has not started could take the pool's last thread. Errors recur below
+            futures.wait([x for x in compiling if not x.cancel()])
+            compiling.clear()
         return chosen(static, arrays)
 
     return call

@@ -50,9 +50,7 @@ def run(depth: Depth, problem: Problem, lengths: Array | None) -> Output:
     sure = lax.cond(
         rescaled.needs_no_proof(weights.transitions),
         lambda: jnp.ones((batch, 1), bool),
-        lambda: rescaled.proven(
-            (scale, rest), _forward(floored, problem, last, nothing)[0], weights.transitions
-        ),
+        lambda: rescaled.proven((scale, rest), _forward(floored, problem, last, nothing)[0], weights.transitions),
     )
     total, exact = scale.plus(rest)[:, 0], sure[:, 0]
     if depth == "total":
