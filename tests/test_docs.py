@@ -90,9 +90,17 @@ def ion_callables():
     return [*filter(inspect.isfunction, values), jh.ion.Intervals, jh.ion.Levels]
 
 
+def polya_callables():
+    values = [getattr(jh.polya, name) for name in jh.polya.__all__]
+    values += [getattr(jh.polya.plot, name) for name in ("track", "learned", "logo", "signal_profiles")]
+    methods = "site_scores", "site_posteriors", "sites", "elements", "general", "posterior"
+    return [x for x in values if not hasattr(x, "_fields")] + [getattr(jh.polya.SiteModel, name) for name in methods]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("callables", [public_callables, ion_callables])
+@pytest.mark.parametrize("callables", [public_callables, ion_callables, polya_callables])
 def test_every_public_callable_has_an_example_that_runs(callables, float32, tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
     plt.switch_backend("agg")
     runner = doctest.DocTestRunner()

@@ -67,10 +67,21 @@ def annotate(
     A gene's sites lie over 20 bases apart, so their probabilities add up to at most 1.
 
     Args:
+        model: From `load`, `fit` or `calibrate`.
         records: From `read_genome` or `read_records`.
         genes: From `read_genes`.
         least: The least probability of any site but a gene's best.
         use_ends: Whether the annotated ends of transcripts count as evidence.
+
+    Returns:
+        A gene's best site, and each other that reaches `least`.
+
+    Example:
+        >>> genome = jh.polya.read_genome("examples/arabidopsis_excerpt.fa")
+        >>> genes = jh.polya.read_genes("examples/arabidopsis_excerpt.gff3")
+        >>> sites = jh.polya.annotate(jh.polya.load("arabidopsis"), genome, genes)
+        >>> [(x.position, round(x.probability, 1)) for x in sites if x.gene == "gene-AT1G01050"]
+        [(31189, 0.2), (31213, 0.6)]
     """
     if not 0 < least <= 1:
         raise ValueError(f"the least probability must be above 0 and at most 1, got {least}")

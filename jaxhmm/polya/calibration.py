@@ -27,12 +27,13 @@ _PREFIX = re.compile(r"^gene[-:]")
 
 
 def calibrate(model: SiteModel, genome: PathLike, genes: PathLike, sites: PathLike) -> SiteModel:
-    """`model` with a 3' UTR state learned from measured sites, so that `annotate` gives true probabilities.
+    r"""`model` with a 3' UTR state learned from measured sites, so that `annotate` gives true probabilities.
 
     A model scores the sites that it was fitted on too well. All genes therefore teach where sites lie, but only the
     others teach how far to trust a score.
 
     Args:
+        model: From `load` or `fit`.
         genome: FASTA.
         genes: GFF3 or GTF.
         sites: BED6. If any is named by a gene's ID, the names give each gene its sites; otherwise their places do.
@@ -40,6 +41,18 @@ def calibrate(model: SiteModel, genome: PathLike, genes: PathLike, sites: PathLi
 
     Returns:
         A model whose `provenance["genes"]` holds its accuracy on those genes.
+
+    Example:
+        Made-up genes, each of which stops 150 bases before a called site:
+
+        >>> model, genome = jh.polya.load("arabidopsis"), "examples/arabidopsis_excerpt.fa"
+        >>> (sites,) = model.sites([next(jh.polya.read_records(genome)).sequence])
+        >>> with open("genes.gff3", "w") as genes, open("sites.bed", "w") as bed:
+        ...     for at in sites[sites > 200]:
+        ...         print("NC_003070.9", ".", "CDS", at - 199, at - 150, 0, "+", 0, f"ID=g{at}", sep="\t", file=genes)
+        ...         print("NC_003070.9", at, at + 1, f"g{at}", 0, "+", file=bed)
+        >>> jh.polya.calibrate(model, genome, "genes.gff3", "sites.bed").utr.reach
+        300
     """
     contigs = list(read_genome(genome))
     own, mains = _measured(contigs, read_genes(genes), read_sites(sites))

@@ -19,15 +19,29 @@ MOST, ROUNDS = 2000, 5  # sites that it looks at, and passes over ENDS
 
 
 def evaluate(model: SiteModel, sets: Sequence[Examples], threshold: float | None = None) -> list[dict[str, Any]]:
-    """One row for each set, with its `source`, `kind` and number of `windows`, and these shares.
+    """Grade a model on labelled windows.
 
-    For sites:
-        within_10, exact: The top score within 150 bases is within 10 of the site; is on it.
-        chance: `within_10` of a random guess, which is higher where records are short.
-        sensitivity: A site is called within 10 bases, at `threshold` (by default the model's own).
-    For controls:
-        balanced: Sensitivity where it equals specificity, against the sites of the same file, or else all.
-        false_per_kb: Calls on that strand within 150 bases of a control, for each 1,000 known bases.
+    Args:
+        model: From `load`, `fit` or `calibrate`.
+        sets: From `from_genome` or `from_fasta`.
+        threshold: The least score of a call; by default the model's own.
+
+    Returns:
+        One row for each set, with its `source`, `kind` and number of `windows`, and these shares.
+
+        For sites:
+            within_10, exact: The top score within 150 bases is within 10 of the site; is on it.
+            chance: `within_10` of a random guess, which is higher where records are short.
+            sensitivity: A site is called within 10 bases.
+        For controls:
+            balanced: Sensitivity where it equals specificity, against the sites of the same file, or else all.
+            false_per_kb: Calls on that strand within 150 bases of a control, for each 1,000 known bases.
+
+    Example:
+        >>> sets = jh.polya.from_fasta("examples/arabidopsis_excerpt.fa", at=5945)
+        >>> (row,) = jh.polya.evaluate(jh.polya.load("arabidopsis"), sets)
+        >>> row["kind"], row["windows"], row["chance"]
+        ('site', 1, 0.07)
     """
     threshold = model.checked_threshold(threshold)
     graded = [(x, *_scores_and_peaks(model, x.codes)) for x in sets]
@@ -84,7 +98,20 @@ def find_ending(model: SiteModel, sets: Sequence[Examples]) -> np.ndarray:
 
 
 def as_table(rows: Sequence[dict[str, Any]]) -> str:
-    """The rows of `evaluate` in aligned columns."""
+    """Grades in aligned columns.
+
+    Args:
+        rows: From `evaluate`, or from a model's `provenance`.
+
+    Returns:
+        A line of names, and one for each row.
+
+    Example:
+        >>> print(jh.polya.as_table([{"kind": "site", "within_10": 0.4}, {"kind": "cds"}]))
+        kind  within_10
+        site  0.400
+        cds   -
+    """
     columns = list(dict.fromkeys(name for row in rows for name in row))
     cells = [columns, *([_cell(row.get(name, "-")) for name in columns] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]

@@ -66,6 +66,19 @@ def from_genome(genome: PathLike, bed: PathLike) -> list[Examples]:
 
     For each site, a position of the same strand 300 to 1,000 bases away is drawn as a control, of the kind "nearby",
     and kept if no site is nearer.
+
+    Args:
+        genome: FASTA.
+        bed: The sites, each with a strand. Those with the same name are held out together.
+
+    Returns:
+        The sites, and then the controls if any was kept.
+
+    Example:
+        >>> with open("sites.bed", "w") as bed:
+        ...     print("NC_003070.9 5945 5946 AT1G01010 0 +", file=bed)
+        >>> [x.kind for x in jh.polya.from_genome("examples/arabidopsis_excerpt.fa", "sites.bed")]
+        ['site', 'nearby']
     """
     rng = np.random.default_rng(0)
     kinds: dict[str, list[tuple]] = {SITE: [], NEARBY: []}
@@ -85,11 +98,21 @@ def from_genome(genome: PathLike, bed: PathLike) -> list[Examples]:
 
 
 def from_fasta(path: PathLike, at: int | None = None, controls: str | None = None) -> list[Examples]:
-    """Windows from sense-strand records, without their poly(A) tails.
+    r"""Windows from sense-strand records, without their poly(A) tails.
 
     Args:
+        path: FASTA or FASTQ.
         at: The 0-based position of the site in records whose header has no `at=POSITION`.
         controls: A regular expression. A record whose name it matches is a control, of the kind that was matched.
+
+    Returns:
+        A set for the sites and for each kind of control, in the file's order.
+
+    Example:
+        >>> with open("windows.fa", "w") as file:
+        ...     print(">gene1 at=4", "TTGCATT", ">cds1", "ATGGCTA", sep="\n", file=file)
+        >>> [x.kind for x in jh.polya.from_fasta("windows.fa", at=3, controls="cds")]
+        ['site', 'cds']
     """
     try:
         pattern = re.compile(controls) if controls else None

@@ -34,7 +34,7 @@ def fit(
     seed: int = 0,
     credit: str = "",
 ) -> SiteModel:
-    """Fit by EM and then by gradient, and set the threshold, and the scores at a record's end, on held-out sites.
+    r"""Fit by EM and then by gradient, and set the threshold, and the scores at a record's end, on held-out sites.
 
     Args:
         sets: From `from_genome` or `from_fasta`.
@@ -49,6 +49,17 @@ def fit(
 
     Returns:
         A model whose `provenance["held_out"]` holds the rows of `evaluate`.
+
+    Example:
+        >>> rng = np.random.default_rng(0)
+        >>> with open("windows.fa", "w") as file:
+        ...     for i in range(100):
+        ...         a, b, c = ("".join(rng.choice(list("ACGT"), n)) for n in (40, 15, 20))
+        ...         print(f">gene{i}", f"{a}AATAAA{b}CA{c}", sep="\n", file=file)
+        >>> topology = jh.polya.Topology("PAS=AATAAA,YA=2", gaps="30", order=0)
+        >>> model = jh.polya.fit(jh.polya.from_fasta("windows.fa", at=62), topology, epochs=0)
+        >>> model.provenance["held_out"][0]["within_10"]
+        1.0
     """
     topology = topology or Topology()
     epochs = (NETWORK_EPOCHS if neural else EPOCHS) if epochs is None else epochs

@@ -40,6 +40,10 @@ class SiteModel:
         provenance: How it was fitted, on whose data, and its held-out accuracy.
         utr: Where genes end, from `calibrate`; or None.
         seen: (N,) the fingerprints of the sites that it was fitted on, by which `calibrate` tells them from others.
+
+    Example:
+        >>> jh.polya.load("arabidopsis").names
+        ('FUE', 'NUE', 'CE-L', 'YA', 'CE-R')
     """
 
     weights: Weights
@@ -60,24 +64,75 @@ class SiteModel:
         return _scorer(self, jax.dtypes.canonicalize_dtype(float))
 
     def site_scores(self, sequences: Iterable[str]) -> list[np.ndarray]:
-        """For each sequence (T,): the log-odds against background of a site whose YA has its A at t.
+        """Score each base as a site.
 
-        Bases beyond the sequence count as N, and so does a poly(A) tail after its first A.
+        Bases beyond a sequence count as N, and so does a poly(A) tail after its first A.
+
+        Args:
+            sequences: Sense-strand DNA or RNA, as a list of strings.
+
+        Returns:
+            For each sequence (T,): the log-odds against background of a site whose YA has its A at t.
+
+        Example:
+            >>> utr = next(jh.polya.read_records("examples/arabidopsis_excerpt.fa")).sequence[5700:6050]
+            >>> (scores,) = jh.polya.load("arabidopsis").site_scores([utr])
+            >>> int(scores.argmax())
+            246
         """
         return self._scores(_cleaned(sequences), whole=False)
 
     def site_posteriors(self, sequences: Iterable[str]) -> list[np.ndarray]:
-        """For each sequence (T,): P(the YA ends at t | the sequence holds one complete site); all 0 if none fits."""
+        """Where the site is, given that a sequence holds one complete site.
+
+        Args:
+            sequences: Sense-strand DNA or RNA, as a list of strings.
+
+        Returns:
+            For each sequence (T,): the probability that the YA ends at t; all 0 if no site fits.
+
+        Example:
+            >>> utr = next(jh.polya.read_records("examples/arabidopsis_excerpt.fa")).sequence[5700:6050]
+            >>> (posterior,) = jh.polya.load("arabidopsis").site_posteriors([utr])
+            >>> round(float(posterior.sum()), 3)
+            1.0
+        """
         return [_normalised(scores) for scores in self._scores(_cleaned(sequences), whole=True)]
 
     def sites(self, sequences: Iterable[str], threshold: float | None = None) -> list[np.ndarray]:
-        """For each sequence (N,): the positions whose score reaches `threshold` and leads all within 20 bases."""
+        """Call sites.
+
+        Args:
+            sequences: Sense-strand DNA or RNA, as a list of strings.
+            threshold: The least score of a site; by default the model's own.
+
+        Returns:
+            For each sequence (N,): the positions whose score reaches `threshold` and leads all within 20 bases.
+
+        Example:
+            >>> utr = next(jh.polya.read_records("examples/arabidopsis_excerpt.fa")).sequence[5700:6050]
+            >>> jh.polya.load("arabidopsis").sites([utr])[0].tolist()
+            [194, 246]
+        """
         texts, threshold = _cleaned(sequences), self.checked_threshold(threshold)
         pairs = zip(self._scores(texts, whole=False), texts, strict=True)
         return [find_peaks(scores, bases.to_codes(text), threshold) for scores, text in pairs]
 
     def elements(self, sequence: str, sites: Sequence[int] | np.ndarray) -> list[list[Element]]:
-        """For each of (N,) positions, the most probable places of the signals if the site is there."""
+        """The most probable places of the signals of given sites.
+
+        Args:
+            sequence: Sense-strand DNA or RNA.
+            sites: (N,) 0-based positions.
+
+        Returns:
+            For each site, its signals from 5' to 3'.
+
+        Example:
+            >>> utr = next(jh.polya.read_records("examples/arabidopsis_excerpt.fa")).sequence[5700:6050]
+            >>> jh.polya.load("arabidopsis").elements(utr, [246])[0][3]
+            Element(name='YA', start=245, stop=247)
+        """
         codes, positions = bases.to_codes(_readable(sequence, "sequence")), np.asarray(sites)
         if positions.ndim != 1 or np.any((positions < 0) | (positions >= len(codes)) | (positions % 1 != 0)):
             raise ValueError(f"sites must be a list of positions from 0 to {len(codes) - 1}, got {sites!r}")
@@ -87,14 +142,33 @@ class SiteModel:
     def general(self, sequence: str) -> tuple[engine.Dynamics, Array, Array]:
         """The model on one sequence as an HSMM of K = 2M + 1 states, for the functions of `jaxhmm.engine`.
 
+        Args:
+            sequence: Sense-strand DNA or RNA.
+
         Returns:
             The dynamics, `log_emissions` (T, K) and `log_segment_ends` (T, K), as odds against background.
+
+        Example:
+            >>> dynamics, log_emissions, log_segment_ends = jh.polya.load("arabidopsis").general("ACGT" * 25)
+            >>> log_emissions.shape
+            (100, 11)
         """
         text, (before, after) = _readable(sequence, "sequence"), self.scorer.context
         return _general(self.scorer, bases.window(text, -before, len(text) + after))
 
     def posterior(self, sequence: str) -> engine.Posterior:
-        """The posterior (T, K) of every state of `general`. Its `log_prob` is the log-odds against background."""
+        """The posterior of every state of `general`.
+
+        Args:
+            sequence: Sense-strand DNA or RNA.
+
+        Returns:
+            The probabilities (T, K) of the states, with the log-odds against background as `log_prob`.
+
+        Example:
+            >>> jh.polya.load("arabidopsis").posterior("ACGT" * 25).states.shape
+            (100, 11)
+        """
         dynamics, emissions, ends = self.general(sequence)
         return engine.posterior(dynamics, emissions, log_segment_ends=ends)
 

@@ -28,12 +28,21 @@ def score_peaks(
     """For each peak, its base with the highest score: on its strand, or on either if it has none.
 
     Args:
+        model: From `load`, `fit` or `calibrate`.
         records: From `read_genome` or `read_records`.
         peaks: From `read_bed`.
         slack: How many bases on each side of a peak count as part of it.
 
     Returns:
         Lists like those of `peaks`, with None where a peak has no known base or the genome lacks its record.
+
+    Example:
+        >>> with open("peaks.bed", "w") as bed:
+        ...     print("NC_003070.9 5940 5950", file=bed)
+        >>> genome = jh.polya.read_genome("examples/arabidopsis_excerpt.fa")
+        >>> best = jh.polya.score_peaks(jh.polya.load("arabidopsis"), genome, jh.polya.read_bed("peaks.bed"))
+        >>> [(site.position, site.strand) for site in best["NC_003070.9"]]
+        [(5946, '+')]
     """
     if slack < 0:
         raise ValueError(f"slack must be at least 0, got {slack}")

@@ -30,7 +30,22 @@ def track(
     strand: str = "+",
     threshold: float | None = None,
 ) -> Figure:
-    """The scores of one strand from `start` to `stop`, with the called sites, and the elements of the best few."""
+    """The scores of one strand from `start` to `stop`, with the called sites, and the elements of the best few.
+
+    Args:
+        model: From `load`, `fit` or `calibrate`.
+        sequence: A record's bases.
+        start, stop: 0-based, with `stop` excluded; by default the whole record.
+        strand: "+" or "-".
+        threshold: The least score of a site; by default the model's own.
+
+    Returns:
+        A new figure.
+
+    Example:
+        >>> (record,) = jh.polya.read_records("examples/arabidopsis_excerpt.fa")
+        >>> jh.polya.plot.track(jh.polya.load("arabidopsis"), record.sequence, 5700, 6050).savefig("site.png")
+    """
     sequence = sequence if isinstance(sequence, bases.Lazy) else bases.clean(sequence, "sequence")
     threshold = model.checked_threshold(threshold)
     stop = len(sequence) if stop is None else stop
@@ -65,7 +80,17 @@ def track(
 
 
 def learned(model: SiteModel) -> Figure:
-    """A logo of each signal, and the distribution of each gap's length. These leave out any network."""
+    """A logo of each signal, and the distribution of each gap's length. These leave out any network.
+
+    Args:
+        model: From `load`, `fit` or `calibrate`.
+
+    Returns:
+        A new figure.
+
+    Example:
+        >>> jh.polya.plot.learned(jh.polya.load("maize")).savefig("maize.png")
+    """
     figure = plt.figure(figsize=(12, 4.5), layout="constrained")
     upper, lower = figure.subfigures(2, squeeze=False)[:, 0]
     profiles = signal_profiles(model)
@@ -83,7 +108,18 @@ def learned(model: SiteModel) -> Figure:
 
 
 def signal_profiles(model: SiteModel) -> list[np.ndarray]:
-    """For each signal (width, 4): the probability of each base, if a long stretch of the state before leads into it."""
+    """The bases that each signal emits, if a long stretch of the state before leads into it.
+
+    Args:
+        model: From `load`, `fit` or `calibrate`.
+
+    Returns:
+        For each signal (width, 4): the probabilities of A, C, G and T.
+
+    Example:
+        >>> jh.polya.plot.signal_profiles(jh.polya.load("arabidopsis"))[3].shape
+        (2, 4)
+    """
     weights, profiles = model.weights, []
     for before, signal in zip([weights.background, *weights.spacers], weights.signals, strict=True):
         contexts, rows = np.full(len(before), 1 / len(before)), []
@@ -96,7 +132,18 @@ def signal_profiles(model: SiteModel) -> list[np.ndarray]:
 
 
 def logo(probs: np.ndarray, ax: Axes | None = None) -> Axes:
-    """Stacks of letters for (width, 4) probabilities of A, C, G, T, as high as each position's information in bits."""
+    """Stacks of letters, as high as each position's information in bits.
+
+    Args:
+        probs: (width, 4) probabilities of A, C, G and T.
+        ax: Where to draw; by default a new figure.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> ax = jh.polya.plot.logo(np.array([[0, 0.5, 0, 0.5], [1, 0, 0, 0]]))
+    """
     ax = ax or plt.subplots()[1]
     heights = probs * (2 + (probs * np.log2(np.where(probs > 0, probs, 1))).sum(1, keepdims=True))
     shapes = [TextPath((0, 0), letter, prop=FontProperties(weight="bold")) for letter in bases.LETTERS]

@@ -78,11 +78,21 @@ def scan(
     """Score records and call their sites, a block at a time.
 
     Args:
+        model: From `load`, `fit` or `calibrate`.
         records: From `read_records` or `read_genome`.
         strand: "both", "plus" or "minus".
         regions: From `read_bed`. The results are those of a whole scan that lie in a region, on its strand if any.
         threshold: The least score of a site; by default the model's own.
         elements: Whether to find each site's most probable signals.
+
+    Returns:
+        Blocks of about 0.5 Mb, each with its `.sites` and the `.scores` of all its bases.
+
+    Example:
+        >>> genome = jh.polya.read_genome("examples/arabidopsis_excerpt.fa")
+        >>> (block,) = jh.polya.scan(jh.polya.load("arabidopsis"), genome)
+        >>> max(block.sites, key=lambda site: site.score)[:3]
+        ('NC_003070.9', 9961, '-')
     """
     if strand not in STRANDS:
         raise ValueError(f"strand must be one of {', '.join(STRANDS)}, got {strand!r}")

@@ -22,7 +22,18 @@ _PRIORS = ("annotated", "bare")
 
 
 def load(model: PathLike) -> SiteModel:
-    """A built-in model ("arabidopsis", "arabidopsis-neural" or "maize"), or one that `save` wrote."""
+    """Read a poly(A) model.
+
+    Args:
+        model: "arabidopsis", "arabidopsis-neural" or "maize", or a file that `save` wrote.
+
+    Returns:
+        The model.
+
+    Example:
+        >>> jh.polya.load("maize")
+        SiteModel(FUE NUE CE-L YA CE-R, order 3, threshold 4.08)
+    """
     path = FOLDER / f"{model}.jaxhmm" if model in BUILT_IN else model
     if not os.path.exists(path):
         raise FileNotFoundError(f"the model {str(model)!r} is neither a file nor one of {', '.join(BUILT_IN)}")
@@ -46,7 +57,15 @@ def load(model: PathLike) -> SiteModel:
 
 
 def save(model: SiteModel, path: PathLike) -> None:
-    """Write a model with its threshold and provenance."""
+    """Write a model with its threshold and provenance.
+
+    Args:
+        model: From `load`, `fit` or `calibrate`.
+        path: The file. It is replaced whole or not at all.
+
+    Example:
+        >>> jh.polya.save(jh.polya.load("maize"), "copy.jaxhmm")
+    """
     weights = model.weights
     arrays = {"background": weights.background, "spacers": weights.spacers}
     arrays |= {f"signal{m}": signal for m, signal in enumerate(weights.signals)}

@@ -17,6 +17,10 @@ class Topology:
         gaps: LONGEST or SHORTEST-LONGEST for each gap between two signals.
         anchor: The name of the signal that ends on the site.
         order: How many bases before it a base's probability depends on.
+
+    Example:
+        >>> jh.polya.Topology("PAS=AATAAA,YA=2,DSE=TGTGTT", gaps="5-35,40").ranges
+        [(5, 35), (0, 40)]
     """
 
     signals: str = "FUE=NNTTTGTATTNN,NUE=NNAATAAANN,CE-L=10,YA=2,CE-R=18"

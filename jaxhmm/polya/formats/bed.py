@@ -32,7 +32,20 @@ class Row(NamedTuple):
 
 
 def read_bed(path: PathLike) -> dict[str, list[Interval]]:
-    """The intervals on each record that a BED file names, in the file's order."""
+    """Read the intervals of a BED file.
+
+    Args:
+        path: The file, compressed or not; "-" is standard input.
+
+    Returns:
+        The intervals on each record that it names, in the file's order.
+
+    Example:
+        >>> with open("peaks.bed", "w") as bed:
+        ...     print("Chr1 5940 5950 peak1 0 +", file=bed)
+        >>> jh.polya.read_bed("peaks.bed")
+        {'Chr1': [Interval(start=5940, stop=5950, strand='+', label='peak1')]}
+    """
     return by_record(read_rows(path)[1])
 
 

@@ -34,6 +34,17 @@ def read_genome(path: PathLike) -> Generator[Contig]:
 
     A FASTA file with a current `.fai` index beside it is read in place. Otherwise long records pass through temporary
     files, which are removed once nothing refers to them. No index is written.
+
+    Args:
+        path: FASTA or FASTQ, compressed or not; "-" is standard input.
+
+    Returns:
+        The records, one at a time. Each has a `.name`, and a `.sequence` that gives a string for each slice.
+
+    Example:
+        >>> (contig,) = jh.polya.read_genome("examples/arabidopsis_excerpt.fa")
+        >>> len(contig.sequence), contig.sequence[5940:5950]
+        (48000, 'TGGCTCAAAG')
     """
     if (index := _index(path)) is not None:
         for name, entry in index.index.items():

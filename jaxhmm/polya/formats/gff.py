@@ -58,7 +58,19 @@ class Gene(NamedTuple):
 
 
 def read_genes(path: PathLike) -> dict[str, list[Gene]]:
-    """The protein-coding genes on each record that a GFF3 or GTF file names. The lines may be in any order."""
+    """Read the protein-coding genes of an annotation.
+
+    Args:
+        path: GFF3 or GTF, compressed or not, with its lines in any order; "-" is standard input.
+
+    Returns:
+        The genes on each record that it names.
+
+    Example:
+        >>> gene = jh.polya.read_genes("examples/arabidopsis_excerpt.gff3")["NC_003070.9"][0]
+        >>> gene.name, gene.strand, gene.transcripts[0].coding
+        ('gene-AT1G01010', '+', (3759, 5630))
+    """
     return genes_of(read_features(path), path)
 
 

@@ -33,7 +33,19 @@ class Piece(NamedTuple):
 
 
 def read_records(path: PathLike) -> Generator[Record]:
-    """The records of a FASTA or FASTQ file, compressed or not, one at a time; "-" is standard input."""
+    """Read whole sequences.
+
+    Args:
+        path: FASTA or FASTQ, compressed or not; "-" is standard input.
+
+    Returns:
+        The records, one at a time.
+
+    Example:
+        >>> (record,) = jh.polya.read_records("examples/arabidopsis_excerpt.fa")
+        >>> record.name, len(record.sequence)
+        ('NC_003070.9', 48000)
+    """
     with contextlib.closing(read_pieces(path)) as pieces:
         for (name, header), own in itertools.groupby(pieces, lambda piece: piece[:2]):
             yield Record(name, "".join([piece.text for piece in own]), header)
