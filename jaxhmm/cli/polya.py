@@ -164,7 +164,7 @@ def scan(
 @click.option("--gaps", help="LONGEST or SHORTEST-LONGEST for each gap.  [default: 120,30,10,60]")
 @click.option("--anchor", help="The signal that ends on the site.  [default: YA]")
 @click.option("--order", type=int, help="Markov order, 0 to 5.  [default: 3]")
-@click.option("--neural", is_flag=True, help="Train a convolutional network with the chain.")
+@click.option("--neural", is_flag=True, help="Train a network with the chain, and another for `annotate`.")
 @click.option("--iterations", default=5, show_default=True, help="Of EM.")
 @click.option("--epochs", type=float, help="Of gradient training.  [default: 4, or 20 with --neural]")
 @click.option("--stress", metavar="KIND", help="A kind of control that counts three times as much as each other.")

@@ -117,7 +117,7 @@ def read_ends(
             yield from (Place(contig.name, sequence, gene, lay_out(gene, reach, use_ends)) for gene in own)
 
     def work(run: list[Place]) -> list[tuple[Place, Reading]]:
-        found = model.read_spans([(x.sequence, x.layout.start, x.layout.stop, x.gene.strand) for x in run])
+        found = model.read_spans([(x.sequence, x.layout.start, x.layout.stop, x.gene.strand) for x in run], locate=True)
         return [(place, Reading(place.layout, *pair)) for place, pair in zip(run, found, strict=True)]
 
     room = sum(model.scorer.context)

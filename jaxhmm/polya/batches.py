@@ -14,7 +14,6 @@ SITES, CONTROLS = 48, 16  # windows in a batch
 STRESS = 3  # how many other kinds of control a stressed one counts for
 CANDIDATES = 192  # positions scored in a window
 JITTER = 50  # a borrowed flank is moved by up to this, so that learning it by heart does not locate the site
-NOISE = 0.025  # the share of bases drawn anew
 SHORTENED, MOST_KEPT = 0.3, 250  # the share of windows that are cut short, and the most that a cut side keeps
 
 
@@ -36,20 +35,20 @@ class Sampler:
     """Draws batches, in which short windows are completed with flanks borrowed from other windows of their kind.
 
     Without them, sites that all lie 20 bases from the end of a record would teach a model to find that end.
-    With `augment`, which a network needs, bases are mutated so that it cannot learn windows by heart, and windows are
-    cut at random so that it meets the ends of records. The kind of control named by `stress` is drawn more often.
+    A network needs `noise`: that share of bases is drawn anew so that it cannot learn windows by heart, and windows are
+    then also cut at random so that it meets the ends of records. The control named by `stress` is drawn more often.
     """
 
     def __init__(
         self,
         sets: Sequence[Examples],
         context: tuple[int, int],
-        augment: bool,
+        noise: float,
         stress: str | None,
         rng: np.random.Generator,
     ):
         kinds = list(dict.fromkeys([SITE, *(x.kind for x in sets)]))
-        self.context, self.augment, self.rng = context, augment, rng
+        self.context, self.noise, self.rng = context, noise, rng
         weights = np.array([STRESS if kind == stress else 1 for kind in kinds[1:]])
         self.shares = weights / weights.sum()  # of each kind of control
         self.windows = [np.concatenate([x.codes for x in sets if x.kind == kind]) for kind in kinds]
@@ -63,9 +62,9 @@ class Sampler:
         kind = np.repeat(np.arange(kinds + 1), counts)
         at = np.where(kind == 0, rng.integers(NEAR, CANDIDATES - NEAR, len(kind)), CANDIDATES // 2)
         codes = np.concatenate([self._cut(*part) for part in enumerate(np.split(at, np.cumsum(counts[:-1])))])
-        mutated = (rng.random(codes.shape) < NOISE * self.augment) & (codes < UNKNOWN)
+        mutated = (rng.random(codes.shape) < self.noise) & (codes < UNKNOWN)
         codes = np.where(mutated, rng.integers(0, 4, codes.shape, np.uint8), codes)
-        return Batch(self._shortened(codes, at) if self.augment else codes, at, kind)
+        return Batch(self._shortened(codes, at) if self.noise else codes, at, kind)
 
     def _shortened(self, codes: np.ndarray, at: np.ndarray) -> np.ndarray:
         rng, sides = self.rng, (2, len(at), 1)

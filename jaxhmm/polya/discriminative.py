@@ -28,6 +28,7 @@ BLOCK, BLOCKS = 11, 9  # a site is one block of positions, and a control is seve
 
 TABLE_RATE, NETWORK_RATE, CALIBRATION_RATE = 0.013, 0.004, 0.03
 WEIGHT_DECAY, NETWORK_WEIGHT_DECAY = 0.5, 0.3
+NOISE = 0.025  # the share of bases drawn anew for a network
 GROUP, NETWORK_GROUP = 16, 8  # windows differentiated at once, so that their arrays stay near the cache
 
 
@@ -43,7 +44,7 @@ def fit_discriminative(
     start: Weights, anchor: int, sets: Sequence[Examples], steps: int, stress: str | None, rng: np.random.Generator
 ) -> Weights:
     """`start` after `steps` batches of AdamW on its tables, and on its network if it has one."""
-    sampler = Sampler(sets, Scorer.build(start, anchor).context, start.network is not None, stress, rng)
+    sampler = Sampler(sets, Scorer.build(start, anchor).context, NOISE if start.network else 0, stress, rng)
     point = Point(Offsets.zeros(start), start.network, np.zeros((2, len(sampler.windows) - 1), np.float32))
     state, shares = _optimiser(point).init(point), sampler.shares.astype(np.float32)
     for step in progress.track(range(steps), steps, "gradient"):

@@ -13,11 +13,13 @@ from jaxhmm.polya.discriminative import fit_discriminative
 from jaxhmm.polya.evaluation import evaluate, find_ending, find_threshold
 from jaxhmm.polya.examples import SITE, Examples, fingerprint, split
 from jaxhmm.polya.generative import fit_generative
+from jaxhmm.polya.locator import fit_locator
 from jaxhmm.polya.model import SiteModel
 from jaxhmm.polya.network import Network
 from jaxhmm.polya.topology import Topology
 
 EPOCHS, NETWORK_EPOCHS = 4, 20
+LOCATOR_STEPS = 2  # for each step of the chain
 CHANNELS, DILATIONS = 32, (3, 9, 27, 81, 4)
 FEWEST_SITES = 50
 
@@ -39,7 +41,8 @@ def fit(
     Args:
         sets: From `from_genome` or `from_fasta`.
         topology: By default the 11 states of PASS.
-        neural: Whether a convolutional network is trained with the chain, and adds to its scores.
+        neural: Whether a convolutional network is trained with the chain, and adds to its scores. A second one,
+            which only `annotate` uses, is then trained too.
         iterations: Of EM.
         epochs: Passes of gradient training over the sites; 4 by default, or 20 if `neural`. 0 keeps EM's model.
         stress: A kind of control that counts three times as much as each other kind in gradient training.
@@ -87,11 +90,11 @@ def fit(
         )
         if neural:
             weights = weights._replace(network=Network.initial(rng, len(weights.signals), CHANNELS, DILATIONS))
-        if epochs:
-            steps = math.ceil(epochs * len(sites) / SITES)
+        if steps := math.ceil(epochs * len(sites) / SITES):
             weights = fit_discriminative(weights, anchor, training, steps, stress, rng)
+        locator = fit_locator(training, LOCATOR_STEPS * steps, seed) if neural and steps else None
     seen = np.unique(np.array([fingerprint(codes) for codes in sites], np.uint32))
-    model = SiteModel(jax.device_get(weights), tuple(topology.motifs), anchor, seen=seen)
+    model = SiteModel(jax.device_get(weights), tuple(topology.motifs), anchor, seen=seen, locator=locator)
     model = dataclasses.replace(model, threshold=find_threshold(model, held))
     model = dataclasses.replace(model, weights=model.weights._replace(ending=find_ending(model, held)))
     settings = {

@@ -15,6 +15,7 @@ from jaxhmm import engine
 from jaxhmm._utils.threads import in_threads
 from jaxhmm.polya import bases, tails, tape
 from jaxhmm.polya.elements import find_elements
+from jaxhmm.polya.locator import CONTEXT, Locator
 from jaxhmm.polya.peaks import find_peaks
 from jaxhmm.polya.scorer import Scorer, Weights
 from jaxhmm.polya.utr import UTR
@@ -40,6 +41,7 @@ class SiteModel:
         provenance: How it was fitted, on whose data, and its held-out accuracy.
         utr: Where genes end, from `calibrate`; or None.
         seen: (N,) the fingerprints of the sites that it was fitted on, by which `calibrate` tells them from others.
+        locator: A second network, which only `annotate` and `calibrate` use; or None.
 
     Example:
         >>> jh.polya.load("arabidopsis").names
@@ -53,6 +55,7 @@ class SiteModel:
     provenance: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     utr: UTR | None = None
     seen: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, np.uint32))
+    locator: Locator | None = None
 
     def __repr__(self) -> str:
         kind = ", with a network" * (self.weights.network is not None)
@@ -185,9 +188,15 @@ class SiteModel:
             tape.add_ending(scores, codes, self.weights.ending, self.scorer.context[1])
         return scores
 
-    def read_spans(self, spans: Sequence[tuple[bases.Text, int, int, str]]) -> list[tuple[np.ndarray, np.ndarray]]:
-        """For each (sequence, start, stop, strand), its codes and scores from 5' to 3'. Unknown bases score -inf."""
-        before, after = self.scorer.context
+    def read_spans(
+        self, spans: Sequence[tuple[bases.Text, int, int, str]], locate: bool = False
+    ) -> list[tuple[np.ndarray, np.ndarray]]:
+        """For each (sequence, start, stop, strand), its codes and scores from 5' to 3'. Unknown bases score -inf.
+
+        With `locate`, the scores are blended with those of any locator.
+        """
+        locator = self.locator if locate else None
+        before, after = map(max, self.scorer.context, CONTEXT if locator else (0, 0), strict=True)
         flanks = {"+": (before, after), "-": (after, before)}
         windows = [
             bases.window(text, start - flanks[strand][0], stop + flanks[strand][1], strand)
@@ -195,6 +204,7 @@ class SiteModel:
         ]
         codes = np.concatenate(windows)
         scores = np.where(codes < bases.UNKNOWN, self.score_codes(codes), -np.inf)
+        scores = locator.blend(codes, scores) if locator else scores
         edges = itertools.accumulate(map(len, windows), initial=0)
         parts = (slice(first + before, last - after) for first, last in itertools.pairwise(edges))
         return [(codes[part], scores[part]) for part in parts]

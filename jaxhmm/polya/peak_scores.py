@@ -38,7 +38,7 @@ def score_peaks(
 
     Example:
         >>> with open("peaks.bed", "w") as bed:
-        ...     print("NC_003070.9 5940 5950", file=bed)
+        ...     print("NC_003070.9 5940 5950 peak1 0 +", file=bed)
         >>> genome = jh.polya.read_genome("examples/arabidopsis_excerpt.fa")
         >>> best = jh.polya.score_peaks(jh.polya.load("arabidopsis"), genome, jh.polya.read_bed("peaks.bed"))
         >>> [(site.position, site.strand) for site in best["NC_003070.9"]]

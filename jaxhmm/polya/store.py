@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxhmm._utils import checks
 from jaxhmm._utils.files import PathLike, read_archive, write_archive
+from jaxhmm.polya.locator import Locator
 from jaxhmm.polya.model import SiteModel
 from jaxhmm.polya.network import Network
 from jaxhmm.polya.scorer import MAX_ORDER, Weights
@@ -51,7 +52,8 @@ def load(model: PathLike) -> SiteModel:
         _check(weights, arrays)
         anchor, seen = names.index(header["anchor"]), arrays.get("seen", np.zeros(0, np.uint32))
         utr = _utr(header["utr"], arrays) if "utr" in header else None
-        return SiteModel(weights, names, anchor, float(header["threshold"]), header["provenance"], utr, seen)
+        locator = _locator(arrays) if "locator_motifs" in arrays else None
+        return SiteModel(weights, names, anchor, float(header["threshold"]), header["provenance"], utr, seen, locator)
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{path} is not a complete {KIND}: {error}") from None
 
@@ -78,6 +80,8 @@ def save(model: SiteModel, path: PathLike) -> None:
     }
     header |= {"dilations": weights.network.dilations} if weights.network else {}
     arrays |= {"seen": model.seen} | ({} if weights.ending is None else {"ending": weights.ending})
+    if model.locator:
+        arrays |= {f"locator_{name}": layer for name, layer in model.locator._asdict().items()}
     if model.utr:
         described: dict[str, object] = {"reach": model.utr.reach}
         header["utr"] = described
@@ -93,6 +97,12 @@ def _network(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Network:
     dilations = checks.integers("dilations", header["dilations"])
     checks.shape("dilations", dilations, (len(arrays["layers"]),))
     return Network(**{name: jnp.asarray(arrays[name]) for name in _LAYERS}, dilations=dilations)
+
+
+def _locator(arrays: dict[str, np.ndarray]) -> Locator:
+    for name, layer in Locator.initial(np.random.default_rng(0))._asdict().items():
+        checks.shape(f"locator_{name}", arrays[f"locator_{name}"], layer.shape)
+    return Locator(*(arrays[f"locator_{name}"] for name in Locator._fields))
 
 
 def _utr(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> UTR:

@@ -57,7 +57,8 @@ def fit_prior(known: Sequence[Known]) -> Prior:
 
     The likelihood of the exact base would make windows too probable, since the scores of neighbours err together.
     Genes whose sites the model has seen get a constant and a trust in the score of their own, which are then dropped.
-    Last, all terms are scaled so that the genes' best windows hold the site as often as their probabilities say.
+    Last, all terms are scaled so that the genes' best windows hold the site as often as their probabilities say:
+    on all genes, or on the unseen ones if they ask for less, since a network may know the others by heart.
     """
     from scipy.optimize import minimize_scalar
 
@@ -66,13 +67,15 @@ def fit_prior(known: Sequence[Known]) -> Prior:
     if terms[0] <= 0:
         raise ValueError("the model's scores are no higher at these sites than elsewhere; are they of this assembly?")
 
-    def graded(power: float) -> tuple[float, float]:
-        priors = [_prior(power * terms, knots, seen) for seen in (False, True)]
-        return best_sites(known, lambda x: priors[x.seen].probabilities(x.reading))
+    def scale(genes: Sequence[Known]) -> float:
+        def graded(power: float) -> tuple[float, float]:
+            priors = [_prior(power * terms, knots, seen) for seen in (False, True)]
+            return best_sites(genes, lambda x: priors[x.seen].probabilities(x.reading))
 
-    hits, _ = graded(1)
-    power = minimize_scalar(lambda x: (graded(x)[1] - hits) ** 2, bounds=(0.5, 2), options={"xatol": 0.005}).x
-    return _prior(power * terms, knots, False)
+        hits, _ = graded(1)
+        return minimize_scalar(lambda x: (graded(x)[1] - hits) ** 2, bounds=(0.5, 2), options={"xatol": 0.005}).x
+
+    return _prior(min(scale(known), scale([x for x in known if not x.seen])) * terms, knots, False)
 
 
 def best_sites(known: Sequence[Known], probabilities: Callable[[Known], np.ndarray]) -> tuple[float, float]:

@@ -85,7 +85,11 @@ def test_a_network_trained_through_the_chain_learns_what_the_chain_cannot(rng, t
     model = jh.polya.fit(jh.polya.from_fasta(tmp_path / "in.fa"), TOPOLOGY, neural=True, epochs=20, holdout=0.2)
     assert model.provenance["held_out"][0]["within_10"] > 0.9
     jh.polya.save(model, tmp_path / "model")
-    jax.tree.map(np.testing.assert_array_equal, jh.polya.load(tmp_path / "model").weights, model.weights)
+    again = jh.polya.load(tmp_path / "model")
+    jax.tree.map(np.testing.assert_array_equal, (again.weights, again.locator), (model.weights, model.locator))
+
+    decoy, site = planted(rng, 60, 38), planted(rng, 60, 2) + "GGGGGG" + dna(rng, 30)
+    assert again.locator.blend(bases.to_codes(decoy + site), np.zeros(198)).argmax() == 99 + 60
 
 
 def test_a_tail_is_no_part_of_a_training_record(rng, tmp_path):
@@ -103,7 +107,7 @@ def test_genes_and_neighbours_are_held_out_together(genome):
 
 def test_the_end_of_a_short_record_does_not_show_in_training(rng, tmp_path):
     (tmp_path / "in.fa").write_text("".join(f">r{i}\n{planted(rng, 40, 5)}\n" for i in range(60)))
-    batch = Sampler(jh.polya.from_fasta(tmp_path / "in.fa", at=40), (30, 10), False, None, rng).draw()
+    batch = Sampler(jh.polya.from_fasta(tmp_path / "in.fa", at=40), (30, 10), 0, None, rng).draw()
     assert batch.codes.max() < bases.UNKNOWN
     assert {bases.to_text(x[29 + at : 31 + at]) for x, at in zip(batch.codes, batch.at, strict=True)} == {"CA"}
 
@@ -134,7 +138,7 @@ def test_a_stressed_kind_of_control_is_drawn_three_times_as_often(rng, tmp_path)
     kinds = ["site", "cds", "intron"] * 60
     (tmp_path / "in.fa").write_text("".join(f">{x}{i}\n{dna(rng, 50)}\n" for i, x in enumerate(kinds)))
     sets = jh.polya.from_fasta(tmp_path / "in.fa", 40, "cds|intron")
-    sampler = Sampler(sets, (30, 10), False, "intron", rng)
+    sampler = Sampler(sets, (30, 10), 0, "intron", rng)
     drawn = np.bincount(np.concatenate([sampler.draw().kind for _ in range(200)]))
     assert drawn[2] / drawn[1] == pytest.approx(3, rel=0.15)
     with pytest.raises(ValueError, match=r"kind of control \(cds, intron\), got 'utr'"):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxhmm as jh
-from jaxhmm.polya import calibration, tape, utr
+from jaxhmm.polya import bases, calibration, locator, tape, utr
 from jaxhmm.polya.formats import bed, extended, gff
 from jaxhmm.polya.formats.gff import Gene, Transcript
 from jaxhmm.polya.layout import lay_out
@@ -183,6 +183,22 @@ def test_a_prior_is_recovered_from_its_own_sites_and_not_misled_by_seen_ones(rng
     true = np.mean([x[max(at - 10, 0) : at + 11].sum() for x, (at, _) in zip(truths, best, strict=False)])
     assert np.mean([p for _, p in best]) == pytest.approx(true, abs=0.04)
     assert true > 0.95 * np.mean([utr.best_windows(x, 1)[0][1] for x in truths[:600]])
+
+
+def test_a_locator_reads_its_context_and_no_more_wherever_the_tiles_fall(excerpt):
+    network, codes = jh.polya.load("arabidopsis-neural").locator, bases.to_codes(excerpt[: tape.NETWORK_TILE + 300])
+    (before, after), at, zeros = locator.CONTEXT, tape.NETWORK_TILE + 50, np.zeros(len(codes))
+    scores = network.blend(codes, zeros)
+    np.testing.assert_allclose(network.blend(codes[200:], zeros[200:])[before:], scores[200 + before :], atol=1e-4)
+    changed = network.blend(np.where(np.arange(len(codes)) == at, 3 - codes, codes), zeros)
+    assert np.flatnonzero(changed != scores)[[0, -1]].tolist() == [at - after, at + before]
+
+
+def test_a_locator_changes_the_sites_of_genes_but_no_score(excerpt_path, genes_path, float32):
+    model, records = jh.polya.load("arabidopsis-neural"), list(jh.polya.read_records(excerpt_path))
+    models, peaks = (model, dataclasses.replace(model, locator=None)), {records[0].name: [bed.Interval(5900, 6000)]}
+    assert len({tuple(jh.polya.annotate(x, records, jh.polya.read_genes(genes_path))) for x in models}) == 2
+    assert len({jh.polya.score_peaks(x, records, peaks)[records[0].name][0] for x in models}) == 1
 
 
 def test_sites_go_to_genes_by_name_or_else_by_place():

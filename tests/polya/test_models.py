@@ -77,7 +77,6 @@ def test_the_test_genes_are_placed_as_often_as_their_probabilities_say(graded_ge
     assert probability == pytest.approx(hits, abs=0.05)
 
 
-@pytest.mark.xfail(reason="the network reaches 0.44", strict=True)
 @pytest.mark.parametrize("graded_genes", ["arabidopsis-neural"], indirect=True)
 def test_the_network_reaches_its_target_on_the_test_genes(graded_genes):
     assert graded_genes[1] >= 0.47
