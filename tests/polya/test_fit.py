@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxhmm as jh
-from jaxhmm.polya import bases, fitting
+from jaxhmm.polya import bases, fitting, locator
 from jaxhmm.polya.batches import Sampler
 from jaxhmm.polya.examples import HALF, split
 from jaxhmm.polya.generative import fit_generative
@@ -79,6 +79,8 @@ def test_a_network_trained_through_the_chain_learns_what_the_chain_cannot(rng, t
     """Every record has a decoy with the same signals; only GGGGGG, beyond the chain's reach, marks the site."""
     monkeypatch.setattr(fitting, "CHANNELS", 8)
     monkeypatch.setattr(fitting, "DILATIONS", (3, 2))
+    for name in ("MOTIFS", "POOLED", "HIDDEN"):
+        monkeypatch.setattr(locator, name, 8)
     parts = ([planted(rng, 60, 2) + "GGGGGG" + dna(rng, 30), planted(rng, 60, 38)] for _ in range(400))
     lines = (f">r{i} at={60 + 99 * (i % 2)}\n{''.join(x[:: -1 if i % 2 else 1])}\n" for i, x in enumerate(parts))
     (tmp_path / "in.fa").write_text("".join(lines))
