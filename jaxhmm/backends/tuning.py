@@ -18,7 +18,7 @@ def plain_seconds(job: Job) -> float:
     states = padded_states(job.states) if job.rows <= ROWS_IN_TURN and not job.longest else job.states
     cell = 3e-9 * states**2 + 1e-8 * job.longest * states
     if job.rows <= ROWS_IN_TURN:
-        return job.rows * (2e-4 + job.length * (5e-8 + cell))
+        return job.rows * (2e-4 + job.length * (5e-8 + cell) * (1 if job.longest else 2))
     return job.length * (3e-6 + job.rows * (2e-8 + cell))
 
 
