@@ -145,9 +145,12 @@ def _fold(combine: Callable[[Array, Array], Array], identity: float, term: Term,
         return functools.reduce(combine, (term(*row) for row in rows))
 
     count = row_count(operands[0])
-    if count <= ROWS_PER_PASS + 1:
+    if count > ROWS_PER_PASS + 1:
+        size = min(range(ROWS_PER_PASS // 2, ROWS_PER_PASS + 1), key=lambda size: (count % size, -size))
+    elif count > 1 and isinstance(operands[0], Sliding):
+        size = count // 2  # outside a loop, XLA would fuse a padding into these slices, and not vectorise that
+    else:
         return group(0, count)
-    size = min(range(ROWS_PER_PASS // 2, ROWS_PER_PASS + 1), key=lambda size: (count % size, -size))
     passes, rest = divmod(count, size)
     head = group(0, rest) if rest else jnp.full_like(group(0, 1), identity)
     return lax.fori_loop(0, passes, lambda i, done: combine(done, group(rest + i * size, size)), head)
