@@ -8,7 +8,7 @@ import pytest
 from jax import lax
 
 import jaxhmm as jh
-from jaxhmm.backends import Cpu, spans, tuning
+from jaxhmm.backends import Backend, Cpu, spans, tuning
 from jaxhmm.backends.job import Job
 from jaxhmm.backends.scan import each
 from jaxhmm.engine import backward, paths
@@ -135,3 +135,14 @@ def test_spans_are_redone_only_if_the_chain_does_not_forget(function, float32, r
         jax.block_until_ready(run(base.replace(transitions=CHAINS[name]), y))
         jax.effects_barrier()
         assert (len(redone), any(redone)) == (2, not forgets)
+
+
+def test_empty_rows_do_not_send_spanned_paths_to_the_fallback(rng, monkeypatch):
+    monkeypatch.setattr(tuning, "LEAST_SPANNED", 0)
+    dynamics, lengths = random_model(rng, "hmm").dynamics(), np.array([8000, 5, 0], np.int32)
+    scores = rng.normal(size=(3, 8000, 3)) * (np.arange(8000) < lengths[:, None])[..., None]
+    lattice = dynamics.lattice(Scores(scores), lengths)
+    assert tuning.span_passes(Job.of(lattice))
+    (found, exact), (expected, _) = (jax.jit(x.viterbi)(lattice) for x in (Cpu(), Backend()))
+    assert exact.all()
+    assert_trees_close(found, expected, rtol=1e-10)

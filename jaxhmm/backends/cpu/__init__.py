@@ -79,7 +79,7 @@ class Cpu(Backend):
         (best, exact), _, found = self._tiles(lattice)(decoding.decode, given)
         for x in jax.tree.leaves((given.weights, given.scores._replace(emissions=None))):  # maxima pass over a NaN
             best = jnp.where(jnp.isnan(x).reshape(len(x), -1).any(1), jnp.nan, best)
-        return _path(found, best), exact
+        return _path(found, best), exact if lattice.lengths is None else exact | (lattice.lengths == 0)
 
     @broadcasting()
     def _sample(self, lattice: Lattice) -> Vouched[Viterbi]:
