@@ -78,7 +78,7 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     compiling: list[futures.Future[Any]] = []
 
     @functools.lru_cache
-    def rehearse(chosen: jax.stages.Wrapped, static: Any, shapes: tuple[Any, ...]) -> Any:
+    def rehearse(chosen: Any, static: Any, shapes: tuple[Any, ...]) -> Any:
         lowered = chosen.lower(static, list(shapes))
         compiling.append(threads.start(lowered.compile))
         return outline(lowered.out_info)
