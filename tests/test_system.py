@@ -30,7 +30,7 @@ def test_a_file_behind_standard_output_is_added_to(name, tmp_path):
     (tmp_path / "link").symlink_to("/dev/stdout")
     (log := tmp_path / "log").write_text("earlier\n")
     with log.open("a") as sink:
-        program = f"from jaxhmm import files\nwith files.atomic({name!r}) as x: x.write_text('later')"
+        program = f"from jaxhmm._utils import files\nwith files.atomic({name!r}) as x: x.write_text('later')"
         python(program, stdout=sink, cwd=tmp_path, check=True)
     assert log.read_text() == "earlier\nlater"
 
