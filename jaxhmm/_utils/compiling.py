@@ -72,7 +72,7 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     on_leaves.__name__ = function.__name__
 
     @functools.cache
-    def program(effort: Effort | None, unoptimised: bool) -> jax.stages.Wrapped:
+    def program(effort: Effort | None, unoptimised: bool) -> Any:
         return jax.jit(on_leaves, static_argnums=0, compiler_options=effort and effort.options(unoptimised))
 
     compiling: list[futures.Future[Any]] = []
