@@ -1,4 +1,4 @@
-"""Every threshold of the back ends, with its reason. The times are from one core of an AMD EPYC with AVX-512."""
+"""Every threshold of the back ends, with its reason. The times are from AMD EPYCs, with AVX-512 or AVX2."""
 
 import math
 
@@ -17,7 +17,7 @@ def plain_seconds(job: Job) -> float:
     """About how much longer the plain scan takes. It is counted and never timed, so load cannot change a result."""
     states = padded_states(job.states) if job.rows <= ROWS_IN_TURN and not job.longest else job.states
     cell = 3e-9 * states**2 + 1e-8 * job.longest * states
-    if job.rows <= ROWS_IN_TURN:
+    if job.rows <= ROWS_IN_TURN:  # beside the time to compile, a lone HMM's steps measure twice this count
         return job.rows * (2e-4 + job.length * (5e-8 + cell) * (1 if job.longest else 2))
     return job.length * (3e-6 + job.rows * (2e-8 + cell))
 
